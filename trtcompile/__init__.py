@@ -1,0 +1,1 @@
+"""Compile PyTorch models to TensorRT engines with several optimization profiles."""

@@ -1,0 +1,1 @@
+"""Reports, verification and profiling."""

@@ -1,0 +1,21 @@
+"""The exceptions and the warning that trtcompile raises."""
+
+
+class TrtCompileError(Exception):
+    """Base of every error that trtcompile raises."""
+
+
+class ProfileError(TrtCompileError, ValueError):
+    """A profile is malformed or unknown, or a shape fits none."""
+
+
+class Unsupported(TrtCompileError):
+    """Raised by a converter that cannot match eager; the op then stays in PyTorch."""
+
+
+class TensorRTError(TrtCompileError):
+    """TensorRT or the CUDA driver refused a call."""
+
+
+class TrtCompileWarning(UserWarning):
+    """The model works, but probably not as its author meant."""

@@ -1,0 +1,1 @@
+"""Entry points: modules, exported programs and the torch.compile backend."""

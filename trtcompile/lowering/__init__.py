@@ -1,0 +1,1 @@
+"""Graph-to-graph passes that prepare a program for conversion."""

@@ -1,0 +1,1 @@
+"""A typed builder over TensorRT networks."""

@@ -1,0 +1,1 @@
+"""Splits a graph into TensorRT and PyTorch parts."""

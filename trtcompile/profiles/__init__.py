@@ -1,0 +1,1 @@
+"""Shape regimes: declaring them, propagating them and choosing among them."""

@@ -1,0 +1,1 @@
+"""Evaluates a TensorRT network on the CPU."""
