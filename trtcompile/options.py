@@ -1,0 +1,106 @@
+"""Every setting of a compilation, as one frozen object."""
+
+import dataclasses
+import difflib
+import os
+import types
+import typing
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from trtcompile.errors import TrtCompileError
+
+Verbosity = Literal["none", "layer_names_only", "detailed"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `trtcompile.compile`; docs/api.md describes each."""
+
+    # Partitioning
+    min_block_size: int = 3
+    torch_executed_ops: Collection[Any] = frozenset()
+    require_full_compilation: bool = False
+    dryrun: bool = False
+    # Building
+    workspace_size: int | None = None
+    optimization_level: int | None = None
+    profiling_verbosity: Verbosity = "layer_names_only"
+    # Running
+    runtime: Literal["auto", "cpp", "python", "reference"] = "auto"
+    cuda_graphs: bool = True
+    max_cuda_graphs: int = 64
+    specialize_kernels: bool = True
+    auto_select_profiles: bool = True
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in given:
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
+                raise TrtCompileError(f"Unknown option {key!r}. {hint}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name, kind in typing.get_type_hints(type(self)).items():
+            if not _is_instance(value := getattr(self, name), kind):
+                raise TrtCompileError(f"Option {name} must be {_describe(kind)}, not {value!r}.")
+        for name, (low, high) in _LIMITS.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= (high or value):
+                allowed = f"in {low}..{high}" if high else f"at least {low}"
+                raise TrtCompileError(f"Option {name} must be {allowed}, not {value}.")
+        names = frozenset(_op_name(op) for op in self.torch_executed_ops)
+        object.__setattr__(self, "torch_executed_ops", names)
+        if self.require_full_compilation and names:
+            raise TrtCompileError(
+                "require_full_compilation forbids what torch_executed_ops asks for. Drop one."
+            )
+
+
+_LIMITS = {
+    "min_block_size": (1, None),
+    "workspace_size": (0, None),
+    "optimization_level": (0, 5),
+    "max_cuda_graphs": (1, None),
+}
+
+
+def _is_instance(value: Any, kind: Any) -> bool:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return value in arguments
+    if origin in (typing.Union, types.UnionType):
+        return any(_is_instance(value, member) for member in arguments)
+    if origin is Collection:
+        return isinstance(value, Collection) and not isinstance(value, str)
+    return isinstance(value, origin or kind) and (kind is bool or not isinstance(value, bool))
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, arguments))
+    names = {Collection: "a collection", type(None): "None", os.PathLike: "a path"}
+    return names.get(origin or kind) or kind.__name__
+
+
+def _op_name(op: Any) -> str:
+    """The name of an operator or of one overload, as in 'aten.add' or 'aten.add.Tensor'."""
+    found = op
+    if isinstance(op, str):
+        found = torch.ops
+        for part in op.removeprefix("torch.ops.").replace("::", ".").split("."):
+            found = getattr(found, part, None)
+    if not isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        raise TrtCompileError(
+            f"torch_executed_ops holds {op!r}, which is not an operator. "
+            "Write torch.ops.aten.add.Tensor, torch.ops.aten.add, or the name of either."
+        )
+    return str(found)

@@ -1,0 +1,145 @@
+"""`Input`: the shapes that one argument of a model may take."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from trtcompile.errors import ProfileError
+
+Shape = tuple[int, ...]
+
+_RANGE_KEYS = ("min_shape", "opt_shape", "max_shape")
+
+
+class Range(NamedTuple):
+    """The sizes that a profile allows, and the one it is tuned for."""
+
+    min: int
+    opt: int
+    max: int
+
+    def __str__(self) -> str:
+        return str(self.min) if self.min == self.max else f"{self.min}..{self.max}"
+
+
+#: One range for each axis of a tensor.
+ShapeRange = tuple[Range, ...]
+
+
+class Input:
+    """Describes a tensor argument by a fixed shape, a range of shapes, or several profiles.
+
+    Each profile is a dict with `min_shape`, `opt_shape` and `max_shape` (or just `shape`) and
+    an optional `name`.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        min_shape: Sequence[int] | None = None,
+        opt_shape: Sequence[int] | None = None,
+        max_shape: Sequence[int] | None = None,
+        profiles: Sequence[Mapping[str, Any]] | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if not isinstance(dtype, torch.dtype):
+            raise ProfileError(f"Input dtype must be a torch.dtype, not {dtype!r}.")
+        self.dtype = dtype
+        keys = ("shape", *_RANGE_KEYS)
+        given = zip(keys, (shape, min_shape, opt_shape, max_shape), strict=True)
+        single = {key: value for key, value in given if value is not None}
+        self._names: tuple[str | None, ...] | None = None
+        self._ranges: tuple[ShapeRange, ...]
+        if profiles is None:
+            self._ranges = (_parse_range(single, "Input"),)
+        elif single:
+            raise ProfileError(f"Input got both profiles and {', '.join(single)}. Give only one.")
+        else:
+            self._names, self._ranges = _parse_profiles(profiles)
+
+    @property
+    def profiles(self) -> list[dict[str, Any]] | None:
+        """The declared profiles in full, or None for an input with one shape or range."""
+        if self._names is None:
+            return None
+        return [
+            ({} if name is None else {"name": name}) | _as_dict(axes)
+            for name, axes in zip(self._names, self._ranges, strict=True)
+        ]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Input) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self._names, self._ranges))
+
+    def __repr__(self) -> str:
+        fields = {"profiles": self.profiles} if self.profiles else _as_dict(self._ranges[0])
+        return f"Input({', '.join(f'{k}={v}' for k, v in fields.items())}, dtype={self.dtype})"
+
+
+def profile_label(names: Sequence[str | None], index: int) -> str:
+    return f"profile {index}" if names[index] is None else f"profile {index} ({names[index]!r})"
+
+
+def _as_dict(axes: ShapeRange) -> dict[str, Any]:
+    return {key: tuple(axis[i] for axis in axes) for i, key in enumerate(_RANGE_KEYS)}
+
+
+def _parse_profiles(profiles: Any) -> tuple[tuple[str | None, ...], tuple[ShapeRange, ...]]:
+    if not isinstance(profiles, list | tuple) or not profiles:
+        raise ProfileError(f"Input profiles must be a non-empty list of dicts, not {profiles!r}.")
+    names: list[str | None] = []
+    ranges: list[ShapeRange] = []
+    for index, profile in enumerate(profiles):
+        if not isinstance(profile, Mapping):
+            raise ProfileError(f"Input profile {index} must be a dict, not {profile!r}.")
+        name = profile.get("name")
+        if name is not None and (not isinstance(name, str) or name in ("", "auto", *names)):
+            raise ProfileError(
+                f"Input profile {index} cannot be named {name!r}. "
+                "A name is a string that no other profile has, and not 'auto'."
+            )
+        names.append(name)
+        where = f"Input {profile_label(names, index)}"
+        ranges.append(_parse_range({k: v for k, v in profile.items() if k != "name"}, where))
+        if len(ranges[-1]) != len(ranges[0]):
+            raise ProfileError(
+                f"{where} has rank {len(ranges[-1])}, but profile 0 has rank {len(ranges[0])}. "
+                "An input has the same rank in every profile."
+            )
+    return tuple(names), tuple(ranges)
+
+
+def _parse_range(given: Mapping[str, Any], where: str) -> ShapeRange:
+    if set(given) not in ({"shape"}, set(_RANGE_KEYS)):
+        raise ProfileError(
+            f"{where} needs either shape, or all of min_shape, opt_shape and max_shape; "
+            f"it has {', '.join(map(str, given)) or 'none of them'}."
+        )
+    keys = _RANGE_KEYS if len(given) == 3 else ("shape",) * 3
+    shapes = [_parse_shape(given[key], f"{where}: {key}") for key in keys]
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ProfileError(f"{where}: min_shape, opt_shape and max_shape differ in rank: {shapes}.")
+    axes = tuple(map(Range, *shapes))
+    for axis, (low, best, high) in enumerate(axes):
+        if not low <= best <= high:
+            raise ProfileError(
+                f"{where}, axis {axis}: needs min <= opt <= max, but has {low}, {best}, {high}."
+            )
+    return axes
+
+
+def _parse_shape(shape: Any, where: str) -> Shape:
+    if not isinstance(shape, list | tuple):
+        raise ProfileError(f"{where} must be a tuple of sizes, not {shape!r}.")
+    for axis, size in enumerate(shape):
+        if isinstance(size, bool) or not hasattr(size, "__index__") or not 0 <= size < 2**63:
+            raise ProfileError(
+                f"{where}, axis {axis}: a size is an integer of 0 or more, not {size!r}. "
+                "For a dynamic axis give min_shape, opt_shape and max_shape."
+            )
+    return tuple(map(operator.index, shape))

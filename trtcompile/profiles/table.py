@@ -1,0 +1,174 @@
+"""Checks a call's inputs and selects the profile that serves it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.profiles import formula
+from trtcompile.profiles.input import Range, Shape, ShapeRange, profile_label
+
+#: In place of a profile index: take the first profile that fits.
+AUTO = -1
+
+
+class InputSpec(NamedTuple):
+    """An input of a model or an engine. A Python int has no dtype, and one axis: its value."""
+
+    name: str
+    dtype: torch.dtype | None
+    ranges: tuple[ShapeRange, ...]  # by profile
+
+
+class Condition(NamedTuple):
+    """A relation between sizes that the model relies on and that ranges cannot express."""
+
+    holds: formula.Formula
+    text: str
+
+
+@dataclass(frozen=True)
+class ProfileTable:
+    """What each profile allows of each input."""
+
+    names: tuple[str | None, ...]
+    inputs: tuple[InputSpec, ...]
+    conditions: tuple[Condition, ...] = ()
+
+    def index(self, which: int | str) -> int:
+        """The profile with this name or index, or AUTO for "auto"."""
+        if which == "auto":
+            return AUTO
+        if isinstance(which, str) and which in self.names:
+            return self.names.index(which)
+        if type(which) is int and 0 <= which < len(self.names):
+            return which
+        known = ", ".join(profile_label(self.names, i) for i in range(len(self.names)))
+        raise ProfileError(f"There is no profile {which!r}. Choose from {known}.")
+
+    def selector(self, device: torch.device) -> Callable[[Sequence[Any], int], int]:
+        """A function from a call's inputs and pin to its profile, which checks a shape once."""
+        select = functools.lru_cache(4096, typed=True)(functools.partial(self._check, device))
+
+        def selector(values: Sequence[Any], pinned: int) -> int:
+            return select(pinned, *map(_describe, values))
+
+        return selector
+
+    def select(self, shapes: Sequence[Shape], pinned: int = AUTO) -> int:
+        """The first profile that holds these shapes, whose ranks and static axes are right."""
+        for profile in range(len(self.names)) if pinned == AUTO else (pinned,):
+            if not self._misfits(shapes, profile):
+                return profile
+        raise self._no_fit(shapes, pinned)
+
+    @functools.cached_property
+    def _dynamic_axes(self) -> list[tuple[int, int, tuple[Range, ...]]]:
+        return [
+            (i, axis, ranges)
+            for i, spec in enumerate(self.inputs)
+            for axis, ranges in enumerate(zip(*spec.ranges, strict=True))
+            if not is_static(ranges)
+        ]
+
+    def _misfits(self, shapes: Sequence[Shape], profile: int) -> list[tuple[int, int]]:
+        return [
+            (i, axis)
+            for i, axis, ranges in self._dynamic_axes
+            if not ranges[profile].min <= shapes[i][axis] <= ranges[profile].max
+        ]
+
+    def _check(self, device: torch.device, pinned: int, *described: Any) -> int:
+        if len(described) != len(self.inputs):
+            names = ", ".join(spec.name for spec in self.inputs)
+            raise TrtCompileError(
+                f"Expected {len(self.inputs)} inputs ({names}), but got {len(described)}."
+            )
+        shapes = [_check_input(*pair, device) for pair in zip(self.inputs, described, strict=True)]
+        profile = self.select(shapes, pinned)
+        for condition in self.conditions:
+            if not formula.evaluate(condition.holds, shapes):
+                given = self._given(shapes, sorted(formula.inputs_of(condition.holds)))
+                raise ProfileError(f"{given}, but the model needs {condition.text}.")
+        return profile
+
+    def _given(self, shapes: Sequence[Shape], indices: Sequence[int]) -> str:
+        return " and ".join(_given(self.inputs[i], shapes[i]) for i in indices)
+
+    def _no_fit(self, shapes: Sequence[Shape], pinned: int) -> ProfileError:
+        misfits = [self._misfits(shapes, profile) for profile in range(len(self.names))]
+        blamed = sorted({i for axes in misfits for i, _ in axes})
+        width = max(len(name or "") for name in self.names)
+        rows = []
+        for profile, axes in enumerate(misfits):
+            needs = []
+            for i, axis in axes:
+                spec = self.inputs[i]
+                allowed = spec.ranges[profile][axis]
+                words = [repr(spec.name)] * (len(blamed) > 1) + [f"axis {axis}"] * bool(spec.dtype)
+                words += ["must be"] + ["in"] * (allowed.min < allowed.max) + [str(allowed)]
+                needs.append(" ".join(words))
+            rows.append(
+                f"  {profile} {self.names[profile] or '':{width}}  {', '.join(needs) or 'fits'}"
+            )
+        problem = "fits no profile"
+        fix = "Widen a profile's min_shape or max_shape and compile again."
+        if pinned != AUTO:
+            problem = f"is outside the pinned {profile_label(self.names, pinned)}"
+            fix = fix if all(misfits) else "Pin a profile that fits, or 'auto'."
+        return ProfileError(
+            "\n".join([f"{self._given(shapes, blamed)}, which {problem}.", *rows, fix])
+        )
+
+
+def is_static(ranges: Sequence[Range]) -> bool:
+    """Whether an axis has one size in all of its profiles."""
+    return min(r.min for r in ranges) == max(r.max for r in ranges)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return value.shape, value.dtype, value.device
+    if type(value) is int:
+        return value
+    return str(value.layout) if isinstance(value, torch.Tensor) else type(value).__name__
+
+
+def _given(spec: InputSpec, shape: Shape) -> str:
+    return f"input {spec.name!r} " + (f"has shape {shape}" if spec.dtype else f"is {shape[0]}")
+
+
+def _check_input(spec: InputSpec, described: Any, device: torch.device) -> Shape:
+    """Checks all of an input that no profile varies, and returns its shape."""
+    if not isinstance(described, tuple if spec.dtype else int):
+        kind = {int: "int", tuple: "Tensor"}.get(type(described), described)
+        wanted = "a dense tensor" if spec.dtype else "an int"
+        raise TrtCompileError(f"input {spec.name!r} must be {wanted}, not {kind}.")
+    if isinstance(described, int):
+        shape: Shape = (described,)
+    else:
+        shape, dtype, given_device = tuple(described[0]), *described[1:]
+        if dtype != spec.dtype:
+            raise TrtCompileError(
+                f"input {spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}. "
+                "Convert it, or compile with that dtype."
+            )
+        if given_device != device:
+            raise TrtCompileError(
+                f"input {spec.name!r} is on device {given_device}, but the model is on {device}. "
+                "Move one of them with .to()."
+            )
+    if len(shape) != len(spec.ranges[0]):
+        raise ProfileError(
+            f"{_given(spec, shape)}, but the model takes rank {len(spec.ranges[0])}."
+        )
+    for axis, ranges in enumerate(zip(*spec.ranges, strict=True)):
+        if is_static(ranges) and shape[axis] != ranges[0].min:
+            raise ProfileError(
+                f"{_given(spec, shape)}, but axis {axis} is {ranges[0]} in every profile. "
+                "Give that axis a range and compile again."
+            )
+    return shape

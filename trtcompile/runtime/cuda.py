@@ -1,0 +1,102 @@
+"""The few CUDA driver objects that the Python runtime needs, each freed with its owner."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver
+
+from trtcompile.errors import TensorRTError
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    if result[0]:
+        raise TensorRTError(f"The CUDA driver reported {result[0].name}.")
+    return result[-1]
+
+
+def _free_with(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
+    weakref.finalize(owner, destroy, handle).atexit = False  # the driver may be gone by then
+
+
+@functools.cache
+def primary_context(device: int) -> Any:
+    """The context that torch uses on this device."""
+    check(driver.cuInit(0))
+    return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device))))
+
+
+class OnDevice:
+    """Makes a device current in the block, also on a thread that has not used CUDA yet."""
+
+    def __init__(self, device: int) -> None:
+        self._context = primary_context(device)
+
+    def __enter__(self) -> None:
+        check(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        check(driver.cuCtxPopCurrent())
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(check(driver.cuStreamIsCapturing(stream)))
+
+
+def is_green(stream: int) -> bool:
+    """Whether the stream is confined to some of the GPU's SMs, which a graph launch escapes."""
+    return bool(stream and int(check(driver.cuStreamGetGreenCtx(stream))))
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    if size:
+        check(driver.cuMemcpyDtoDAsync(target, source, size, stream))
+
+
+class Stream:
+    """A stream of our own. Torch's come from a pool, so other threads may be using them."""
+
+    def __init__(self) -> None:
+        stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.handle = int(stream)
+        _free_with(self, driver.cuStreamDestroy, stream)
+
+
+class Fence:
+    """Orders work on one stream after the work marked on another, without blocking the host."""
+
+    def __init__(self) -> None:
+        self._event = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._stream: int | None = None
+        _free_with(self, driver.cuEventDestroy, self._event)
+
+    def mark(self, stream: int) -> None:
+        check(driver.cuEventRecord(self._event, stream))
+        self._stream = stream
+
+    def wait(self, stream: int) -> None:
+        if stream != self._stream:
+            check(driver.cuStreamWaitEvent(stream, self._event, 0))
+
+
+class Graph:
+    """The work that `enqueue` puts on a stream, recorded to be launched on any other."""
+
+    def __init__(self, stream: int, enqueue: Callable[[], None]) -> None:
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        check(driver.cuStreamBeginCapture(stream, mode))
+        try:
+            enqueue()
+        finally:
+            captured = driver.cuStreamEndCapture(stream)
+        graph = check(captured)
+        try:
+            self._executable = check(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            check(driver.cuGraphDestroy(graph))
+        _free_with(self, driver.cuGraphExecDestroy, self._executable)
+
+    def launch(self, stream: int) -> None:
+        check(driver.cuGraphLaunch(self._executable, stream))

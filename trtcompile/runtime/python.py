@@ -1,0 +1,198 @@
+"""The Python runtime: enqueues a new shape, and replays a CUDA graph for one that repeats."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trtcompile.errors import TensorRTError
+from trtcompile.library import trt
+from trtcompile.options import Options
+from trtcompile.runtime import cuda
+from trtcompile.runtime.plan import LoadedPlan
+from trtcompile.runtime.spec import EngineSpec
+from trtcompile.runtime.workspace import ALIGNMENT, Block, Workspace
+
+log = logging.getLogger(__name__)
+
+#: A graph's inputs and outputs are copied. Past this size, that costs more than the graph saves.
+MAX_STAGED_BYTES = 64 << 20
+
+
+@dataclass
+class _Replay:
+    graph: cuda.Graph
+    blocks: tuple[Block, Block]
+    inputs: list[tuple[int, int, int]]  # index, staging address, bytes
+    outputs: list[tuple[torch.Size, int, int]]  # shape, staging address, bytes
+
+
+@dataclass
+class _Seen:
+    """What is remembered of one set of input shapes."""
+
+    calls: int = 0
+    replay: _Replay | None = None
+
+
+class PythonExecutor:
+    def __init__(
+        self, spec: EngineSpec, plan: bytes, kernels: bytes, options: Options, workspace: Workspace
+    ) -> None:
+        self._spec, self._options, self._workspace = spec, options, workspace
+        self._device = workspace.device
+        self._select = spec.table.selector(self._device)
+        self._updated = [out.updates for out in spec.outputs if out.updates is not None]
+        self._seen: OrderedDict[Any, _Seen] = OrderedDict()
+        with workspace.on_device:
+            self._plan = LoadedPlan(spec, plan, self._device, options.specialize_kernels, kernels)
+        self.last_profile = 0
+        self.nvtx_verbosity = int(self._plan.engine.profiling_verbosity)
+
+    def kernels(self) -> bytes:
+        with self._workspace.lock, self._workspace.on_device:
+            return self._plan.kernels()
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        self.last_profile = profile = self._select(inputs, profile)
+        dense = [x if type(x) is int else _bindable(x) for x in inputs]
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        workspace = self._workspace
+        with workspace.lock, workspace.on_device:
+            if cuda.is_capturing(stream):
+                # The caller replays this whenever it likes, so it cannot share our scratch.
+                scratch = Block(self._plan.scratch_size, self._device)
+                outputs = self._enqueue(dense, profile, scratch, stream)
+            else:
+                workspace.fence.wait(stream)
+                try:
+                    outputs = self._launch(dense, profile, stream)
+                finally:
+                    workspace.fence.mark(stream)
+        if self._updated:
+            for position, spec in enumerate(self._spec.outputs):
+                if spec.updates is not None and outputs[position] is not inputs[spec.updates]:
+                    outputs[position] = inputs[spec.updates].detach().copy_(outputs[position])
+        return outputs
+
+    def _launch(self, inputs: list[Any], profile: int, stream: int) -> list[torch.Tensor]:
+        seen = None
+        if self._options.cuda_graphs and not cuda.is_green(stream):
+            seen = self._remember(inputs, profile)
+            if seen.replay:
+                return self._replay(seen.replay, inputs, stream)
+        workspace = self._workspace
+        scratch = workspace.scratch(self._plan.scratch_size)
+        scratch.use_on(stream)
+        outputs = self._enqueue(inputs, profile, scratch, stream)
+        if seen and seen.calls == 2:
+            try:
+                seen.replay = self._capture(inputs, outputs, profile, scratch)
+            except TensorRTError as error:
+                log.warning("%s runs this shape without a CUDA graph: %s", self._spec.name, error)
+        return outputs
+
+    def _remember(self, inputs: list[Any], profile: int) -> _Seen:
+        key = (
+            profile,
+            *[x if type(x) is int else x.shape for x in inputs],
+            *[inputs[i].data_ptr() for i in self._updated],  # these are bound, not staged
+        )
+        if seen := self._seen.get(key):
+            self._seen.move_to_end(key)
+        else:
+            seen = self._seen[key] = _Seen()
+            if len(self._seen) > self._options.max_cuda_graphs:
+                self._seen.popitem(last=False)
+        seen.calls += 1
+        return seen
+
+    def _enqueue(
+        self, inputs: list[Any], profile: int, scratch: Block, stream: int
+    ) -> list[torch.Tensor]:
+        # On the default stream TensorRT would synchronize, so take a detour through our own.
+        lane = stream or self._workspace.side_stream.handle
+        context = self._plan.context(profile, lane)
+        context.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
+        outputs = self._allocate(inputs, self._plan.set_shapes(context, inputs))
+        addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
+        self._hand_over(stream, lane)
+        try:
+            self._plan.enqueue(context, addresses, scratch.address, lane)
+        finally:
+            self._hand_over(lane, stream)
+        return outputs
+
+    def _hand_over(self, source: int, target: int) -> None:
+        if source != target:
+            self._workspace.fence.mark(source)
+            self._workspace.fence.wait(target)
+
+    def _capture(
+        self, inputs: list[Any], outputs: list[torch.Tensor], profile: int, scratch: Block
+    ) -> _Replay | None:
+        """Records the call that was just enqueued again, this time on staging memory."""
+        bindings = self._bindings(inputs, outputs)
+        in_place = {self._spec.table.inputs[i].name for i in self._updated}
+        in_place |= {spec.name for spec in self._spec.outputs if spec.updates is not None}
+        offsets, size = {}, 0
+        for name, tensor in bindings.items():
+            if name not in in_place:
+                offsets[name] = size
+                size += (tensor.nbytes // ALIGNMENT + 1) * ALIGNMENT
+        if size > MAX_STAGED_BYTES:
+            return None
+        staging = self._workspace.staging(size)
+        addresses = {
+            name: staging.address + offsets[name] if name in offsets else tensor.data_ptr()
+            for name, tensor in bindings.items()
+        }
+        lane = self._workspace.side_stream.handle
+        context = self._plan.context(profile, lane)
+        return _Replay(
+            cuda.Graph(lane, lambda: self._plan.enqueue(context, addresses, scratch.address, lane)),
+            (scratch, staging),
+            [
+                (i, addresses[spec.name], inputs[i].nbytes)
+                for i, spec in enumerate(self._spec.table.inputs)
+                if spec.name in offsets
+            ],
+            [
+                (output.shape, addresses[spec.name], output.nbytes * (spec.name in offsets))
+                for spec, output in zip(self._spec.outputs, outputs, strict=True)
+            ],
+        )
+
+    def _replay(self, replay: _Replay, inputs: list[Any], stream: int) -> list[torch.Tensor]:
+        for index, address, size in replay.inputs:
+            cuda.copy(address, inputs[index].data_ptr(), size, stream)
+        replay.graph.launch(stream)
+        # All that follows overlaps with the GPU's work.
+        outputs = self._allocate(inputs, [shape for shape, _, _ in replay.outputs])
+        for output, (_, address, size) in zip(outputs, replay.outputs, strict=True):
+            cuda.copy(output.data_ptr(), address, size, stream)
+        for block in replay.blocks:
+            block.use_on(stream)
+        return outputs
+
+    def _allocate(self, inputs: list[Any], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+        return [
+            torch.empty(shape, dtype=spec.dtype, device=self._device)
+            if spec.updates is None
+            else inputs[spec.updates]
+            for spec, shape in zip(self._spec.outputs, shapes, strict=True)
+        ]
+
+    def _bindings(self, inputs: list[Any], outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        specs = (*self._spec.table.inputs, *self._spec.outputs)
+        values = (*inputs, *outputs)
+        return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
+
+
+def _bindable(x: torch.Tensor) -> torch.Tensor:
+    if x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg():
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)

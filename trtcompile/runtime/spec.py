@@ -1,0 +1,40 @@
+"""What a runtime is given, and what it must do with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from trtcompile.profiles.table import ProfileTable
+
+
+class OutputSpec(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    #: The index of the input that the engine updates in place; that input is then the output.
+    updates: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """A plan's bindings, by their names in the plan. Its int inputs are 0-d int64 shape tensors."""
+
+    name: str
+    table: ProfileTable
+    outputs: tuple[OutputSpec, ...]
+
+
+class Executor(Protocol):
+    """Runs one engine on one device. Calls may come from several threads."""
+
+    #: The profile of the latest call.
+    last_profile: int
+    #: A value of TensorRT's ProfilingVerbosity, for calls from now on.
+    nvtx_verbosity: int
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        """Checks the inputs against `profile`, or selects one for AUTO, and runs the engine."""
+
+    def kernels(self) -> bytes:
+        """TensorRT-RTX's cache of the kernels compiled so far; empty if there is none."""

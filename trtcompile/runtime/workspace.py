@@ -1,0 +1,50 @@
+"""The device memory that the engines of one model share, and the order in which they use it."""
+
+import threading
+
+import torch
+
+from trtcompile.runtime import cuda
+
+#: TensorRT requires this alignment of every binding.
+ALIGNMENT = 256
+
+
+class Block:
+    """Device memory that torch reuses only after every stream that used it has moved on."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._memory = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=device)
+        self._streams: set[int] = set()
+        self.address = self._memory.data_ptr()
+        self.size = self._memory.numel()
+
+    def use_on(self, stream: int) -> None:
+        if stream not in self._streams:
+            self._memory.record_stream(torch.cuda.current_stream(self._memory.device))
+            self._streams.add(stream)
+
+
+class Workspace:
+    """Scratch and staging memory. Holding `lock` and passing `fence` grants their use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        self.on_device = cuda.OnDevice(device.index)
+        with self.on_device:
+            self.fence = cuda.Fence()
+            self.side_stream = cuda.Stream()
+        self._scratch, self._staging = Block(0, device), Block(0, device)
+
+    # A graph keeps the blocks that it was captured with, so growing drops no graph.
+
+    def scratch(self, size: int) -> Block:
+        if self._scratch.size < size:
+            self._scratch = Block(size, self.device)
+        return self._scratch
+
+    def staging(self, size: int) -> Block:
+        if self._staging.size < size:
+            self._staging = Block(1 << (size - 1).bit_length(), self.device)
+        return self._staging
