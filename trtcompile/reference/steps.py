@@ -1,0 +1,138 @@
+"""Reads a network into an ordered list of steps that hold no TensorRT object."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trtcompile.errors import TrtCompileError
+from trtcompile.library import TORCH_DTYPES, trt
+from trtcompile.reference.rules import RULES, Rule
+
+Weights = Mapping[str, Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tensor as TensorRT inferred it, with -1 for dynamic axes."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Declared":
+        dtype = tensor.dtype
+        if dtype not in TORCH_DTYPES:
+            raise TrtCompileError(f"The reference runtime has no {dtype.name} for '{tensor.name}'.")
+        return cls(tensor.name, TORCH_DTYPES[dtype], tuple(tensor.shape))
+
+    def admits(self, value: torch.Tensor) -> bool:
+        return (
+            value.dtype == self.dtype
+            and value.ndim == len(self.shape)
+            and all(size in (-1, n) for size, n in zip(self.shape, value.shape, strict=True))
+        )
+
+
+@dataclass
+class Step:
+    """One layer. An argument that is a `str` names a tensor; any other is passed as it is."""
+
+    layer_type: str
+    label: str
+    rule: Rule
+    arguments: list[Any]
+    attributes: dict[str, Any]
+    outputs: list[Declared]
+    last_uses: list[str] = field(default_factory=list)
+
+
+def read_steps(network: Any, weights: Weights) -> list[Step]:
+    """The assertions and the layers that reach an output, each after those that feed it."""
+    outputs = [network.get_output(i).name for i in range(network.num_outputs)]
+    steps = [_read_step(layer, weights) for layer in _in_order(network, outputs)]
+    needed = set(outputs)
+    for step in reversed(steps):
+        touched = {name for name in step.arguments if isinstance(name, str)}
+        touched.update(output.name for output in step.outputs)
+        step.last_uses = list(touched - needed)
+        needed |= touched
+    return steps
+
+
+def _layer_type(layer: Any) -> str:
+    return trt.ILayer.type.fget(layer).name  # activation and pooling layers shadow `type`
+
+
+def _inputs(layer: Any) -> list[Any]:
+    return [layer.get_input(i) for i in range(layer.num_inputs)]
+
+
+def _in_order(network: Any, outputs: list[str]) -> Iterator[Any]:
+    # Creation order will not do: `set_input` can connect a layer to a later one.
+    layers = [network.get_layer(i) for i in range(network.num_layers)]
+    producers = {
+        layer.get_output(j).name: i
+        for i, layer in enumerate(layers)
+        for j in range(layer.num_outputs)
+    }
+    roots = [i for i, layer in enumerate(layers) if _layer_type(layer) == "ASSERTION"]
+    roots += [producers[name] for name in outputs]
+    stack = [(i, False) for i in reversed(roots)]
+    seen = set()
+    while stack:
+        i, ready = stack.pop()
+        if ready:
+            yield layers[i]
+        elif i not in seen:
+            seen.add(i)
+            names = [tensor.name for tensor in _inputs(layers[i]) if tensor is not None]
+            stack.append((i, True))
+            stack += [(producers[name], False) for name in reversed(names) if name in producers]
+
+
+def _read_step(layer: Any, weights: Weights) -> Step:
+    layer_type = _layer_type(layer)
+    label = f"{layer_type} layer '{layer.name}'"
+    rule = RULES.get(layer_type)
+    if rule is None:
+        raise TrtCompileError(f"The reference runtime cannot evaluate {label}. Run it on a GPU.")
+    arguments: list[Any] = [None if t is None else t.name for t in _inputs(layer)]
+    if not rule.variadic:
+        count = len(rule.inputs)
+        if any(arguments[count:]):
+            raise TrtCompileError(
+                f"The reference runtime evaluates only the first {count} inputs of {label}. "
+                "Run it on a GPU."
+            )
+        arguments = (arguments + [None] * count)[:count]
+
+    layer.__class__ = getattr(trt, rule.layer_class)  # `get_layer` returns a plain ILayer
+    stored = iter(weights.get(layer.name, ()))
+    for i, name in enumerate(rule.inputs):
+        if arguments[i] is None and name in ("weights", "kernel", "bias"):
+            arguments[i] = next(stored, None)  # TensorRT cannot give bfloat16 weights back
+            if arguments[i] is None and name != "bias":
+                raise TrtCompileError(f"The reference runtime was given no weights for {label}.")
+        elif arguments[i] is None:
+            arguments[i] = _attribute(layer, name)
+    attributes = {name: _attribute(layer, name) for name in rule.attributes}
+    outputs = [Declared.of(layer.get_output(i)) for i in range(layer.num_outputs)]
+    return Step(layer_type, label, rule, arguments, attributes, outputs)
+
+
+def _attribute(layer: Any, name: str) -> Any:
+    """A plain Python value; None where this version of TensorRT lacks the attribute."""
+    if name == "dtype":
+        return Declared.of(layer.get_output(0)).dtype
+    if name == "declared":
+        return tuple(layer.get_input(0).shape)
+    owner = getattr(layer, "attention", layer)
+    if name == "causal_kind" and not hasattr(owner, name):  # TensorRT before 11.0
+        return "UPPER_LEFT" if owner.causal else "NONE"
+    value = getattr(owner, name, None)
+    if isinstance(value, trt.Dims | trt.Permutation):
+        return tuple(value)
+    return value.name if hasattr(value, "__members__") else value
