@@ -132,7 +132,7 @@ def _attribute(layer: Any, name: str) -> Any:
     owner = getattr(layer, "attention", layer)
     if name == "causal_kind" and not hasattr(owner, name):  # TensorRT before 11.0
         return "UPPER_LEFT" if owner.causal else "NONE"
-    value = getattr(owner, name, None)
+    value: Any = getattr(owner, name, None)
     if isinstance(value, trt.Dims | trt.Permutation):
         return tuple(value)
     return value.name if hasattr(value, "__members__") else value
