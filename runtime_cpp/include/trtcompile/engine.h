@@ -1,0 +1,108 @@
+// Runs a TensorRT plan: a context for each profile, and a CUDA graph for each shape that repeats.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "trtcompile/errors.h"
+#include "trtcompile/memory.h"
+#include "trtcompile/profiles.h"
+#include "trtcompile/tensor.h"
+
+namespace trtcompile {
+
+inline constexpr const char* kTensorRTLibrary = "libtensorrt_rtx.so.1";
+
+/// Loads TensorRT, unless it is loaded already. Without this call the first engine asks the
+/// loader for kTensorRTLibrary. Throws if the library is missing or of an unknown version.
+void load_tensorrt(const std::string& path = kTensorRTLibrary);
+
+struct OutputSpec {
+  std::string name;
+  DType dtype;
+  /// The index of the input that the engine updates in place; that input is then the output.
+  std::optional<size_t> updates;
+};
+
+/// An engine's inputs and outputs, in the order of a call, by their names in the plan.
+struct EngineSpec {
+  std::string name;
+  ProfileTable table;
+  std::vector<OutputSpec> outputs;
+};
+
+struct Options {
+  /// The declared ranges. By default the plan's own, which may be wider.
+  std::optional<EngineSpec> spec;
+  /// How many shapes keep a CUDA graph. With 0, every call is enqueued.
+  size_t max_cuda_graphs = 64;
+  /// Compiles kernels for each new shape, which stalls that call and speeds up later ones.
+  bool specialize_kernels = true;
+  /// An earlier result of Engine::kernels(). A stale one is ignored.
+  std::string_view kernels;
+};
+
+/// What a call needs from whoever makes it. These must not call into the same workspace.
+class Caller {
+ public:
+  virtual ~Caller() = default;
+
+  /// Aligned device memory for an output, usable on the call's stream. It is asked for after the
+  /// graph is launched, so that allocating overlaps the GPU's work; never for an in-place output.
+  virtual void* output(size_t index, const Shape& shape, DType dtype) = 0;
+
+  /// Aligned device memory that lives as long as the graph that the caller is capturing. Only a
+  /// call inside such a capture asks for it. By default this throws.
+  virtual void* capture_scratch(size_t bytes);
+
+  /// Told when a shape has to run without a CUDA graph. By default this prints to stderr.
+  virtual void warn(const std::string& message);
+};
+
+/// Every method may be called from several threads.
+class Engine {
+ public:
+  /// The plan's bytes are not needed afterwards.
+  explicit Engine(std::string_view plan, Workspace workspace = Workspace(),
+                  const Options& options = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  /// Waits for the work in flight.
+  ~Engine();
+
+  /// Puts one call on the stream, and returns the profile that serves it: `profile` if given,
+  /// else the pinned one, else the first that fits.
+  int run(const Input* inputs, size_t count, Caller& caller, Stream stream = nullptr,
+          int profile = kAuto);
+  int run(const std::vector<Input>& inputs, Caller& caller, Stream stream = nullptr,
+          int profile = kAuto) {
+    return run(inputs.data(), inputs.size(), caller, stream, profile);
+  }
+
+  const EngineSpec& spec() const;
+  int num_optimization_profiles() const;
+
+  /// Pins a profile for all threads, which turns selection off.
+  void set_active_profile(int index);
+  /// The pinned profile, or else the one used last.
+  int active_profile_index() const;
+  bool auto_select_profiles() const;
+  /// Turning selection off pins the active profile.
+  void set_auto_select_profiles(bool enabled);
+
+  /// A value of TensorRT's ProfilingVerbosity, for calls from now on.
+  int nvtx_verbosity() const;
+  void set_nvtx_verbosity(int verbosity);
+
+  /// TensorRT-RTX's cache of the kernels compiled so far.
+  std::string kernels() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace trtcompile

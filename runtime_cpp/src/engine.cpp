@@ -1,0 +1,285 @@
+// Enqueues a new shape, and replays a CUDA graph for one that repeats.
+#include "trtcompile/engine.h"
+
+#include <atomic>
+#include <cstdio>
+
+#include "lru_cache.h"
+#include "plan.h"
+#include "workspace.h"
+
+namespace trtcompile {
+namespace {
+
+/// A graph's inputs and outputs are copied. Past this size, that costs more than the graph saves.
+constexpr size_t kMaxStagedBytes = 64 << 20;
+
+/// Where a graph reads an input or writes an output.
+struct Staged {
+  size_t index;
+  Shape shape;
+  void* address;
+  size_t bytes;
+};
+
+struct Replay {
+  cuda::Graph graph;
+  DeviceBuffer scratch, staging;
+  std::vector<Staged> inputs, outputs;
+};
+
+/// What is remembered of one set of input shapes.
+struct Seen {
+  int enqueues = 0;  // counts to 2
+  std::optional<Replay> replay;
+};
+
+void check_address(const char* role, const std::string& name, const void* address) {
+  if (!address || reinterpret_cast<uintptr_t>(address) % kAlignment) {
+    throw Error(std::string(role) + " '" + name + "' needs device memory aligned to " +
+                std::to_string(kAlignment) + " bytes.");
+  }
+}
+
+}  // namespace
+
+class Engine::State {
+ public:
+  State(std::string_view plan_bytes, std::shared_ptr<Workspace::State> shared,
+        const Options& options)
+      : workspace(std::move(shared)),
+        plan(plan_bytes, options),
+        nvtx_verbosity(plan.engine().profiling_verbosity()),
+        spec_(plan.spec()),
+        use_graphs_(options.max_cuda_graphs > 0),
+        seen_(options.max_cuda_graphs),
+        in_place_(spec_.table.inputs().size()) {
+    for (const OutputSpec& output : spec_.outputs) {
+      if (output.updates) in_place_[*output.updates] = true;
+      in_place_.push_back(output.updates.has_value());
+    }
+  }
+
+  struct Call {
+    const Input* inputs;
+    size_t count;
+    Caller& caller;
+    Stream stream;
+    int profile;
+  };
+
+  void run(const Call& call) {
+    std::lock_guard lock(workspace->mutex);
+    cuda::OnDevice on_device(workspace->context);
+    if (cuda::is_capturing(call.stream)) {
+      // The caller replays this whenever it likes, so it cannot share our scratch.
+      void* scratch = call.caller.capture_scratch(plan.scratch_bytes());
+      check_address("the scratch of", spec_.name, scratch);
+      enqueue(call, static_cast<std::byte*>(scratch), call.stream);
+      return;
+    }
+    workspace->fence.wait(call.stream);
+    try {
+      launch(call);
+    } catch (const std::exception&) {
+      workspace->fence.mark(call.stream);  // part of the call may be in flight
+      throw;
+    }
+    workspace->fence.mark(call.stream);
+  }
+
+  const std::shared_ptr<Workspace::State> workspace;
+  LoadedPlan plan;
+  std::atomic<int> nvtx_verbosity, pin{kAuto}, last_profile{0};
+
+ private:
+  void launch(const Call& call) {
+    Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? &remember(call) : nullptr;
+    if (seen && seen->replay) return replay(call, *seen->replay);
+
+    const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes());
+    // On a default stream TensorRT would synchronize, so take a detour through our own.
+    const Stream lane = cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
+    std::vector<Input> tensors = enqueue(call, scratch.data(), lane);
+    if (seen && seen->enqueues < 2 && ++seen->enqueues == 2) {
+      try {
+        seen->replay = capture(call, std::move(tensors), scratch);
+      } catch (const TensorRTError& error) {
+        call.caller.warn(spec_.name + " runs this shape without a CUDA graph: " + error.what());
+      }
+    }
+  }
+
+  Seen& remember(const Call& call) {
+    key_.assign(1, call.profile);
+    for (size_t index = 0; index < call.count; ++index) {
+      const Input& input = call.inputs[index];
+      key_.insert(key_.end(), input.shape.begin(), input.shape.end());
+      if (in_place_[index]) key_.push_back(reinterpret_cast<intptr_t>(input.data));
+    }
+    return seen_[key_];
+  }
+
+  void replay(const Call& call, const Replay& recorded) {
+    for (const Staged& input : recorded.inputs) {
+      cuda::copy(input.address, call.inputs[input.index].data, input.bytes, call.stream);
+    }
+    recorded.graph.launch(call.stream);
+    // All that follows overlaps with the GPU's work.
+    for (const Staged& output : recorded.outputs) {
+      void* target = allocate(call, output.index, output.shape);
+      cuda::copy(target, output.address, output.bytes, call.stream);
+    }
+  }
+
+  /// Runs TensorRT on the caller's own memory, and returns the inputs and outputs that it bound.
+  std::vector<Input> enqueue(const Call& call, std::byte* scratch, Stream lane) {
+    cuda::OutsideCapture outside_capture;  // TensorRT allocates, and loads kernels
+    tensorrt::Context& context = plan.context(call.profile, workspace->stream.get());
+    context.set_nvtx_verbosity(nvtx_verbosity);
+    const std::vector<Shape> shapes = plan.set_shapes(context, call.inputs);
+    std::vector<Input> tensors(call.inputs, call.inputs + call.count);
+    for (size_t index = 0; index < shapes.size(); ++index) {
+      const OutputSpec& output = spec_.outputs[index];
+      tensors.push_back(output.updates ? call.inputs[*output.updates]
+                                       : Input{allocate(call, index, shapes[index]), shapes[index],
+                                               output.dtype});
+    }
+    hand_over(call.stream, lane);
+    try {
+      plan.enqueue(context, tensors, scratch, lane);
+    } catch (const std::exception&) {
+      hand_over(lane, call.stream);
+      throw;
+    }
+    hand_over(lane, call.stream);
+    return tensors;
+  }
+
+  void hand_over(Stream source, Stream target) {
+    if (source == target) return;
+    workspace->fence.mark(source);
+    workspace->fence.wait(target);
+  }
+
+  void* allocate(const Call& call, size_t index, const Shape& shape) {
+    const OutputSpec& output = spec_.outputs[index];
+    void* address = call.caller.output(index, shape, output.dtype);
+    if (shape.elements()) check_address("output", output.name, address);
+    return address;
+  }
+
+  /// Records the call that was just enqueued again, this time on staging memory.
+  std::optional<Replay> capture(const Call& call, std::vector<Input> tensors,
+                                const DeviceBuffer& scratch) {
+    size_t total = 0;
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (!in_place_[index])
+        total += aligned(byte_size(tensors[index].shape, tensors[index].dtype));
+    }
+    if (total > kMaxStagedBytes) return std::nullopt;
+
+    cuda::OutsideCapture outside_capture;
+    const DeviceBuffer staging = workspace->staging(total);
+    std::vector<Staged> inputs, outputs;
+    std::byte* next = staging.data();
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (in_place_[index]) continue;
+      Input& tensor = tensors[index];
+      const size_t bytes = byte_size(tensor.shape, tensor.dtype);
+      if (index < call.count) {
+        inputs.push_back({index, tensor.shape, next, bytes});
+      } else {
+        outputs.push_back({index - call.count, tensor.shape, next, bytes});
+      }
+      tensor.data = next;
+      next += aligned(bytes);
+    }
+    const Stream lane = workspace->stream.get();
+    cuda::Graph graph(workspace->context, lane, [&] {
+      plan.enqueue(plan.context(call.profile, lane), tensors, scratch.data(), lane);
+    });
+    return Replay{std::move(graph), scratch, staging, std::move(inputs), std::move(outputs)};
+  }
+
+  const EngineSpec& spec_;
+  const bool use_graphs_;
+  LruCache<std::vector<int64_t>, Seen> seen_;
+  std::vector<int64_t> key_;    // kept between calls for its capacity
+  std::vector<bool> in_place_;  // by input and then output: bound by address, not staged
+};
+
+void load_tensorrt(const std::string& path) { tensorrt::load(path); }
+
+void* Caller::capture_scratch(size_t) {
+  throw Error("To run an engine inside your own graph capture, override Caller::capture_scratch.");
+}
+
+void Caller::warn(const std::string& message) {
+  std::fprintf(stderr, "trtcompile: %s\n", message.c_str());
+}
+
+Engine::Engine(std::string_view plan, Workspace workspace, const Options& options) {
+  cuda::OnDevice on_device(workspace.state_->context);
+  cuda::OutsideCapture outside_capture;
+  state_ = std::make_unique<State>(plan, workspace.state_, options);
+}
+
+Engine::~Engine() {
+  State* state = state_.release();  // left alone if CUDA is gone, which TensorRT would not survive
+  cuda::clean_up(state->workspace->context, [state] {
+    state->workspace->fence.synchronize();
+    delete state;
+  });
+}
+
+int Engine::run(const Input* inputs, size_t count, Caller& caller, Stream stream, int profile) {
+  const ProfileTable& table = spec().table;
+  profile = table.select(inputs, count, profile == kAuto ? state_->pin.load() : profile);
+  for (size_t index = 0; index < count; ++index) {
+    if (byte_size(inputs[index].shape, inputs[index].dtype)) {
+      check_address("input", table.inputs()[index].name, inputs[index].data);
+    }
+  }
+  state_->last_profile.store(profile, std::memory_order_relaxed);
+  state_->run({inputs, count, caller, stream, profile});
+  return profile;
+}
+
+const EngineSpec& Engine::spec() const { return state_->plan.spec(); }
+
+int Engine::num_optimization_profiles() const { return spec().table.num_profiles(); }
+
+void Engine::set_active_profile(int index) {
+  spec().table.check_index(index);
+  state_->pin = index;
+}
+
+int Engine::active_profile_index() const {
+  const int pin = state_->pin;
+  return pin == kAuto ? state_->last_profile.load() : pin;
+}
+
+bool Engine::auto_select_profiles() const { return state_->pin == kAuto; }
+
+void Engine::set_auto_select_profiles(bool enabled) {
+  state_->pin = enabled ? kAuto : active_profile_index();
+}
+
+int Engine::nvtx_verbosity() const { return state_->nvtx_verbosity; }
+
+void Engine::set_nvtx_verbosity(int verbosity) {
+  if (verbosity < 0 || verbosity > 2) {
+    throw Error("The NVTX verbosity must be in 0..2, not " + std::to_string(verbosity) + ".");
+  }
+  state_->nvtx_verbosity = verbosity;
+}
+
+std::string Engine::kernels() const {
+  std::lock_guard lock(state_->workspace->mutex);
+  cuda::OnDevice on_device(state_->workspace->context);
+  cuda::OutsideCapture outside_capture;
+  return state_->plan.engine().kernels();
+}
+
+}  // namespace trtcompile

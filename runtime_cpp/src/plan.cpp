@@ -1,0 +1,117 @@
+// Reads a plan's bindings, and gives them shapes and addresses.
+#include "plan.h"
+
+#include "cuda.h"
+
+namespace trtcompile {
+namespace {
+
+using tensorrt::Binding;
+
+EngineSpec read_spec(const tensorrt::Engine& engine) {
+  std::vector<InputSpec> inputs;
+  std::vector<OutputSpec> outputs;
+  for (const Binding& binding : engine.bindings()) {
+    if (!binding.is_input) {
+      outputs.push_back({binding.name, binding.dtype, std::nullopt});
+      continue;
+    }
+    inputs.push_back({binding.name, binding.on_host ? DType::kInteger : binding.dtype, {}});
+    for (int profile = 0; profile < engine.num_profiles(); ++profile) {
+      inputs.back().ranges.push_back(engine.range(binding, profile));
+    }
+  }
+  for (OutputSpec& output : outputs) {
+    const auto aliased = engine.aliased_input(output.name);
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      if (inputs[index].name == aliased) output.updates = index;
+    }
+  }
+  return {"the engine", ProfileTable(engine.num_profiles(), std::move(inputs)), std::move(outputs)};
+}
+
+}  // namespace
+
+std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Binding>& bindings) {
+  const auto mismatch = [&](const std::string& problem) {
+    return TensorRTError("The plan of " + spec.name + " " + problem +
+                         ". Use the plan that was built for it.");
+  };
+  std::vector<Binding> matched;
+  const auto match = [&](const std::string& name, DType dtype, bool is_input) {
+    const bool integer = dtype == DType::kInteger;
+    const auto found = std::find_if(bindings.begin(), bindings.end(), [&](const Binding& binding) {
+      return binding.name == name && binding.is_input == is_input &&
+             binding.dtype == (integer ? DType::kInt64 : dtype) && (integer || !binding.on_host);
+    });
+    if (found == bindings.end()) {
+      throw mismatch("has no " + to_string(dtype) + (is_input ? " input '" : " output '") + name +
+                     (integer ? "'" : "' on the GPU"));
+    }
+    matched.push_back(*found);
+  };
+  const auto& inputs = spec.table.inputs();
+  for (const InputSpec& input : inputs) match(input.name, input.dtype, true);
+  for (const auto& [name, dtype, updates] : spec.outputs) {
+    match(name, dtype, false);
+    if (updates && (*updates >= inputs.size() || inputs[*updates].dtype != dtype)) {
+      throw mismatch("has no input " + std::to_string(*updates) + " for '" + name + "' to update");
+    }
+  }
+  if (matched.size() != bindings.size()) {
+    throw mismatch("has " + std::to_string(bindings.size()) + " inputs and outputs, not " +
+                   std::to_string(matched.size()));
+  }
+  return matched;
+}
+
+LoadedPlan::LoadedPlan(std::string_view plan, const Options& options)
+    : engine_(plan, options.specialize_kernels, options.kernels),
+      spec_(options.spec ? *options.spec : read_spec(engine_)),
+      bindings_(match_bindings(spec_, engine_.bindings())),
+      engine_scratch_bytes_(engine_.scratch_bytes()) {}
+
+// After TensorRT's own part comes a slot for each binding, for those that bring no memory.
+size_t LoadedPlan::scratch_bytes() const {
+  return aligned(engine_scratch_bytes_) + kAlignment * bindings_.size();
+}
+
+tensorrt::Context& LoadedPlan::context(int profile, Stream stream) {
+  if (const auto found = contexts_.find(profile); found != contexts_.end()) return found->second;
+  tensorrt::Context created = engine_.create_context();
+  created.set_profile(profile, stream);
+  cuda::synchronize(stream);  // setting a profile may queue copies, which every stream must see
+  return contexts_.emplace(profile, std::move(created)).first->second;
+}
+
+std::vector<Shape> LoadedPlan::set_shapes(tensorrt::Context& context, const Input* inputs) {
+  for (size_t index = 0; index < spec_.table.inputs().size(); ++index) {
+    const Binding& binding = bindings_[index];
+    if (binding.on_host) {
+      context.set_address(binding.name, &*integers_.insert(inputs[index].shape[0]).first);
+    } else if (inputs[index].dtype != DType::kInteger) {
+      context.set_input_shape(binding.name, inputs[index].shape);
+    }
+  }
+  std::vector<Shape> shapes;
+  for (const OutputSpec& output : spec_.outputs) {
+    shapes.push_back(context.output_shape(output.name));
+  }
+  return shapes;
+}
+
+void LoadedPlan::enqueue(tensorrt::Context& context, const std::vector<Input>& tensors,
+                         std::byte* scratch, Stream stream) {
+  context.set_scratch(scratch, engine_scratch_bytes_);
+  for (size_t index = 0; index < bindings_.size(); ++index) {
+    if (bindings_[index].on_host) continue;
+    const auto& [data, shape, dtype] = tensors[index];
+    std::byte* slot = scratch + aligned(engine_scratch_bytes_) + kAlignment * index;
+    // TensorRT wants an integer on the device if no shape depends on it.
+    if (dtype == DType::kInteger) cuda::store(slot, shape[0], stream);
+    context.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
+  }
+  context.enqueue(spec_.name, stream);
+}
+
+}  // namespace trtcompile

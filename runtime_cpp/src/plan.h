@@ -1,0 +1,50 @@
+// A deserialized plan and its execution contexts.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "tensorrt.h"
+#include "trtcompile/engine.h"
+
+namespace trtcompile {
+
+/// Binds and enqueues. The caller makes the device current, and makes one call at a time.
+class LoadedPlan {
+ public:
+  LoadedPlan(std::string_view plan, const Options& options);
+
+  const tensorrt::Engine& engine() const { return engine_; }
+  const EngineSpec& spec() const { return spec_; }
+  size_t scratch_bytes() const;
+
+  /// Each profile has a context of its own, which makes switching free. A new one is set up on
+  /// `stream`, which must not be capturing.
+  tensorrt::Context& context(int profile, Stream stream);
+
+  /// Tells the context the inputs' shapes, and returns those of the outputs.
+  std::vector<Shape> set_shapes(tensorrt::Context& context, const Input* inputs);
+
+  /// `tensors` holds the inputs and then the outputs.
+  void enqueue(tensorrt::Context& context, const std::vector<Input>& tensors, std::byte* scratch,
+               Stream stream);
+
+ private:
+  tensorrt::Engine engine_;
+  EngineSpec spec_;
+  std::vector<tensorrt::Binding> bindings_;  // the spec's inputs and then its outputs
+  size_t engine_scratch_bytes_;
+  // TensorRT reads an integer through its address, and so may a graph, so each value has its own.
+  std::set<int64_t> integers_;
+  std::map<int, tensorrt::Context> contexts_;
+};
+
+/// The plan's bindings in the order of a spec, which must agree with them.
+std::vector<tensorrt::Binding> match_bindings(const EngineSpec& spec,
+                                              const std::vector<tensorrt::Binding>& bindings);
+
+constexpr size_t aligned(size_t bytes) {
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+}  // namespace trtcompile
