@@ -1,0 +1,144 @@
+// Work runs at once, unless a graph is recording it.
+#include "host_device.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "cuda.h"
+#include "tensorrt.h"
+#include "trtcompile/errors.h"
+
+namespace {
+
+using Work = std::vector<std::function<void()>>;
+
+std::string trace;
+Work* recording = nullptr;
+
+void note(const std::string& word) { trace += (trace.empty() ? "" : " ") + word; }
+
+}  // namespace
+
+std::string host_device::take_trace() { return std::exchange(trace, ""); }
+
+namespace trtcompile::cuda {
+
+Context primary_context(int) { return nullptr; }
+OnDevice::OnDevice(Context) {}
+OnDevice::~OnDevice() {}
+OutsideCapture::OutsideCapture() : mode_(0) {}
+OutsideCapture::~OutsideCapture() {}
+void clean_up(Context, const std::function<void()>& release) noexcept { release(); }
+
+bool is_default(Stream stream) { return !stream; }
+bool is_capturing(Stream stream) { return stream == host_device::kCapturing; }
+bool is_green(Stream stream) { return stream == host_device::kGreen; }
+void synchronize(Stream) {}
+
+void copy(void* target, const void* source, size_t bytes, Stream) {
+  if (bytes) std::memcpy(target, source, bytes);
+}
+void copy_to_device(void* to, const void* from, size_t bytes, Stream) { copy(to, from, bytes, {}); }
+void copy_to_host(void* to, const void* from, size_t bytes, Stream) { copy(to, from, bytes, {}); }
+void store(void* target, int64_t value, Stream) { copy(target, &value, sizeof(value), {}); }
+
+Handle allocate(Context, size_t bytes) {
+  void* address = nullptr;
+  if (posix_memalign(&address, kAlignment, bytes)) throw TensorRTError("Out of memory.");
+  return Handle(address, std::free);
+}
+Handle create_stream(Context) { return std::make_shared<char>(); }
+
+Fence::Fence(Context) {}
+void Fence::mark(Stream stream) { marked_ = stream; }
+void Fence::wait(Stream stream) {
+  if (stream != marked_) note("wait");
+}
+void Fence::synchronize() const {}
+
+Graph::Graph(Context, Stream, const std::function<void()>& enqueue) {
+  if (host_device::refuse_captures) throw TensorRTError("Refused.");
+  const auto work = std::make_shared<Work>();
+  recording = work.get();
+  enqueue();
+  recording = nullptr;
+  executable_ = work;
+}
+
+void Graph::launch(Stream) const {
+  note("launch");
+  for (const auto& step : *static_cast<Work*>(executable_.get())) step();
+}
+
+}  // namespace trtcompile::cuda
+
+namespace trtcompile::tensorrt {
+
+struct Object {
+  Shape shape;
+  std::map<std::string, void*> addresses;
+  size_t scratch_bytes;
+};
+
+void Destroy::operator()(Object* object) const { delete object; }
+void load(const std::string&) {}
+
+void Context::set_profile(int profile, Stream) { note("context" + std::to_string(profile)); }
+void Context::set_nvtx_verbosity(int) {}
+void Context::set_input_shape(const std::string& name, const Shape& shape) {
+  if (name == "x") handle_->shape = shape;
+}
+Shape Context::output_shape(const std::string& name) const {
+  return name == "y" ? handle_->shape : Shape{1};
+}
+void Context::set_address(const std::string& name, const void* address) {
+  if (!address) throw TensorRTError("No address for " + name);
+  handle_->addresses[name] = const_cast<void*>(address);
+}
+void Context::set_scratch(void* address, size_t bytes) {
+  set_address("scratch", address);
+  handle_->scratch_bytes = bytes;
+}
+
+void Context::enqueue(const std::string&, Stream stream) {
+  if (!stream) throw TensorRTError("Enqueued on the default stream.");
+  const auto step = [bound = *handle_] {
+    const auto floats = [&](const char* name) {
+      return static_cast<float*>(bound.addresses.at(name));
+    };
+    std::memset(floats("scratch"), 0xff, bound.scratch_bytes);
+    const int64_t n = *static_cast<int64_t*>(bound.addresses.at("n"));
+    for (size_t i = 0; i < bound.shape.elements(); ++i) floats("y")[i] = floats("x")[i] * n;
+    *floats("new_count") = *floats("count") + 1;
+  };
+  note(recording ? "capture" : "enqueue");
+  recording ? recording->push_back(step) : step();
+}
+
+Engine::Engine(std::string_view, bool, std::string_view) {}
+int Engine::num_profiles() const { return 2; }
+int Engine::profiling_verbosity() const { return 0; }
+size_t Engine::scratch_bytes() const { return 1000; }
+std::string Engine::kernels() const { return "kernels"; }
+Context Engine::create_context() const { return Context(Handle(new Object())); }
+
+std::vector<Binding> Engine::bindings() const {
+  return {{"x", DType::kFloat32, true, false},
+          {"n", DType::kInt64, true, true},
+          {"count", DType::kFloat32, true, false},
+          {"y", DType::kFloat32, false, false},
+          {"new_count", DType::kFloat32, false, false}};
+}
+
+ShapeRange Engine::range(const Binding& input, int profile) const {
+  if (input.name == "x") return profile == 0 ? ShapeRange{{0}, {4}} : ShapeRange{{2}, {64}};
+  return {{1}, {input.name == "n" ? 9 : 1}};
+}
+
+std::optional<std::string> Engine::aliased_input(const std::string& output) const {
+  return output == "new_count" ? std::optional<std::string>("count") : std::nullopt;
+}
+
+}  // namespace trtcompile::tensorrt

@@ -1,0 +1,21 @@
+// Stands in for src/cuda.cpp and src/tensorrt.cpp, so that the policy above them runs on a CPU.
+//
+// Every plan computes y = x * n for a float vector x of 0..4 (profile 0) or 2..64 (profile 1)
+// elements and an integer n, and adds 1 to a one-element float `count` in place.
+#pragma once
+
+#include <string>
+
+#include "trtcompile/tensor.h"
+
+namespace host_device {
+
+inline char streams[3];
+inline const trtcompile::Stream kSide = &streams[0], kGreen = &streams[1], kCapturing = &streams[2];
+
+/// The calls that were made, as words. Reading it clears it.
+std::string take_trace();
+
+inline bool refuse_captures = false;
+
+}  // namespace host_device

@@ -1,0 +1,175 @@
+// When an engine enqueues, captures and replays, and what it binds each time.
+#include <numeric>
+#include <thread>
+
+#include "check.h"
+#include "host_device.h"
+#include "trtcompile/engine.h"
+
+using namespace trtcompile;
+using namespace host_device;
+
+namespace {
+
+float* floats(const DeviceBuffer& buffer) { return reinterpret_cast<float*>(buffer.data()); }
+
+struct Client : Caller {
+  explicit Client(Engine& engine) : engine(engine) { *floats(count) = 0; }
+
+  void* output(size_t index, const Shape& shape, DType dtype) override {
+    CHECK(index == 0);
+    y = DeviceBuffer(byte_size(shape, dtype));
+    return y.size() ? y.data() : nullptr;
+  }
+  void* capture_scratch(size_t bytes) override { return (scratch = DeviceBuffer(bytes)).data(); }
+  void warn(const std::string& message) override { warnings += message; }
+
+  /// Runs on new values and checks the results.
+  int run(int64_t size, int64_t n = 2, Stream stream = kSide, int profile = kAuto) {
+    const DeviceBuffer x(size * sizeof(float));
+    const float before = *floats(count);
+    std::iota(floats(x), floats(x) + size, before);
+    const int used =
+        engine.run({{size ? x.data() : nullptr, {size}}, Input::integer(n), {count.data(), {1}}},
+                   *this, stream, profile);
+    CHECK(y.size() == x.size() && *floats(count) == before + 1);
+    for (int64_t i = 0; i < size; ++i) CHECK(floats(y)[i] == floats(x)[i] * n);
+    return used;
+  }
+
+  std::string trace(int64_t size, int64_t n = 2, Stream stream = kSide) {
+    take_trace();
+    run(size, n, stream);
+    return take_trace();
+  }
+
+  void warm_up(int64_t size, int64_t n = 2) {
+    for (int call = 0; call < 2; ++call) run(size, n);
+  }
+
+  Engine& engine;
+  DeviceBuffer y, scratch, count{sizeof(float)};
+  std::string warnings;
+};
+
+Options with_graphs(size_t count) {
+  Options options;
+  options.max_cuda_graphs = count;
+  return options;
+}
+
+void a_repeated_shape_is_replayed() {
+  Engine engine("");
+  Client client(engine);
+  CHECK(client.trace(3) == "wait context0 enqueue");
+  CHECK(client.trace(3) == "enqueue capture");
+  CHECK(client.trace(3) == "launch");
+  CHECK(client.trace(3, 5) == "enqueue");       // an integer is part of the shape
+  CHECK(Client(engine).trace(3) == "enqueue");  // and so is the address of an in-place input
+  CHECK(client.trace(64) == "context1 enqueue");
+  client.warm_up(64);
+  client.warm_up(0);
+  for (int size : {3, 64, 0, 3}) CHECK(client.trace(size) == "launch");
+}
+
+void graphs_are_bounded() {
+  Engine engine("", Workspace(), with_graphs(2)), plain("", Workspace(), with_graphs(0));
+  Client client(engine), plain_client(plain);
+  for (int size : {1, 2, 1, 3}) client.warm_up(size);
+  CHECK(client.trace(1) == "launch" && client.trace(2) == "enqueue");
+  plain_client.warm_up(1);
+  CHECK(plain_client.trace(1) == "enqueue");
+}
+
+void a_failed_capture_is_reported_once() {
+  Engine engine("");
+  Client client(engine);
+  refuse_captures = true;
+  client.warm_up(3);
+  CHECK(client.trace(3) == "enqueue");
+  refuse_captures = false;
+  CHECK(client.warnings == "the engine runs this shape without a CUDA graph: Refused.");
+}
+
+void streams_take_turns() {
+  const Workspace shared;
+  Engine engine("", shared), other("", shared);
+  Client client(engine);
+  client.warm_up(3);
+  CHECK(client.trace(3, 2, kGreen) == "wait enqueue");
+  CHECK(client.trace(3, 2, nullptr) == "wait launch");
+  CHECK(client.trace(4, 2, nullptr) == "wait enqueue wait");  // the detour
+  CHECK(client.scratch.size() == 0);
+  CHECK(client.trace(3, 2, kCapturing) == "enqueue" && client.scratch.size() > 0);
+  Client(other).run(3, 2, kGreen);
+  CHECK(client.trace(3) == "wait launch");
+}
+
+void pins() {
+  Engine engine("");
+  Client client(engine);
+  CHECK(engine.num_optimization_profiles() == 2 && engine.auto_select_profiles());
+  CHECK(client.run(3) == 0 && client.run(5) == 1 && engine.active_profile_index() == 1);
+  engine.set_auto_select_profiles(false);
+  CHECK(client.run(3) == 1 && client.run(3, 2, kSide, 0) == 0);
+  engine.set_active_profile(0);
+  CHECK_THROWS(ProfileError, "outside the pinned profile 0", client.run(5));
+  CHECK_THROWS(ProfileError, "There is no profile -1", engine.set_active_profile(kAuto));
+  CHECK(!engine.auto_select_profiles() && engine.active_profile_index() == 0);
+  engine.set_auto_select_profiles(true);
+  CHECK(client.run(5) == 1);
+}
+
+void declared_ranges_replace_those_of_the_plan() {
+  const EngineSpec own = Engine("").spec();
+  CHECK(own.table.inputs()[1].dtype == DType::kInteger && own.outputs[1].updates == 2u);
+  std::vector<InputSpec> inputs = own.table.inputs();
+  inputs[0].ranges[0].max = {1};
+  Options options;
+  options.spec = {"narrow", ProfileTable(2, inputs), own.outputs};
+  Engine engine("", Workspace(), options);
+  CHECK(Client(engine).run(3) == 1);
+}
+
+void bad_memory_is_refused() {
+  struct Misaligned : Caller {
+    void* output(size_t, const Shape&, DType) override { return buffer.data() + 4; }
+    DeviceBuffer buffer{64};
+  } caller;
+  Engine engine("");
+  std::byte* good = caller.buffer.data();
+  const auto run = [&](void* x, Stream stream) {
+    engine.run({{x, {2}}, Input::integer(1), {good, {1}}}, caller, stream);
+  };
+  CHECK_THROWS(Error, "input 'x' needs device memory", run(nullptr, kSide));
+  CHECK_THROWS(Error, "input 'x' needs device memory", run(good + 4, kSide));
+  CHECK_THROWS(Error, "output 'y' needs device memory", run(good, kSide));
+  CHECK_THROWS(Error, "override Caller::capture_scratch", run(good, kCapturing));
+  CHECK_THROWS(Error, "in 0..2", engine.set_nvtx_verbosity(3));
+  CHECK(Client(engine).run(2) == 0);
+}
+
+void threads_share_an_engine() {
+  Engine engine("", Workspace(), with_graphs(4));
+  std::vector<std::thread> threads;
+  for (int index = 0; index < 8; ++index) {
+    threads.emplace_back([&engine, index] {
+      Client client(engine);
+      for (int call = 0; call < 500; ++call) CHECK(client.run(1 + index) == (index >= 4));
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+}  // namespace
+
+int main() {
+  a_repeated_shape_is_replayed();
+  graphs_are_bounded();
+  a_failed_capture_is_reported_once();
+  streams_take_turns();
+  pins();
+  declared_ranges_replace_those_of_the_plan();
+  bad_memory_is_refused();
+  threads_share_an_engine();
+}
