@@ -179,10 +179,8 @@ void Context::set_profile(int profile, Stream stream) {
 }
 
 void Context::set_nvtx_verbosity(int verbosity) {
-  checked("set the NVTX verbosity", [&] {
-    context::set_nvtx_verbosity(handle_, verbosity);  // false only means above the build's level
-    return true;
-  });
+  // A level above that of the build is refused, which leaves the context at its earlier one.
+  context::set_nvtx_verbosity(handle_, verbosity);
 }
 
 void Context::set_input_shape(const std::string& name, const Shape& shape) {

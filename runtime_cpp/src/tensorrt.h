@@ -1,4 +1,4 @@
-// TensorRT's runtime objects as ordinary classes. Each method throws if TensorRT refuses it.
+// TensorRT's runtime objects as ordinary classes. A call that fails throws.
 #pragma once
 
 #include <memory>
