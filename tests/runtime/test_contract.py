@@ -113,6 +113,18 @@ def test_selection_takes_the_first_fit_whatever_came_before(runtime):
 
 
 @every_runtime
+@models
+def test_warming_up_leaves_the_active_profile_alone(runtime, kind):
+    model, fast = shared(kind, runtime)
+    check(model, fast, rows(2, runtime))
+    fast.warmup()
+    assert active(fast) == 0
+    for count, profile in [(16, 1), (2, 0)] * CALLS:
+        check(model, fast, rows(count, runtime))
+        assert active(fast) == profile
+
+
+@every_runtime
 def test_an_engine_can_be_pinned(runtime):
     model, fast = shared(Dense, runtime)
     (engine,) = fast.engines

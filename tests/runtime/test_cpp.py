@@ -31,7 +31,7 @@ def test_a_missing_extension_is_an_obstacle(monkeypatch):
 
 @st.composite
 def calls(draw):
-    """A table, a pin, and inputs near one of its profiles, so that about half of them fit."""
+    """A table, a pin, and inputs near one of its profiles, so that many fit and many just miss."""
     profiles = draw(st.integers(1, 4))
     target = draw(st.integers(0, profiles - 1))
     bounds = st.lists(st.integers(0, 5), min_size=3, max_size=3).map(lambda x: Range(*sorted(x)))
@@ -64,7 +64,7 @@ def outcome(select, *arguments):
         return "refused"
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=400)
 @given(calls())
 def test_both_selectors_agree(call):
     table, values, pinned = call

@@ -10,7 +10,7 @@ import torch
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.library import IS_RTX, TRT_DTYPES, VERSION
 from trtcompile.options import Options
-from trtcompile.profiles.table import ProfileTable
+from trtcompile.profiles.table import AUTO, ProfileTable
 from trtcompile.runtime.plan import refusal
 from trtcompile.runtime.spec import EngineSpec, Executor
 
@@ -72,6 +72,7 @@ class CppExecutor:
         self._spec = spec
         self._select = spec.table.selector(device)
         self._has_conditions = bool(spec.table.conditions)
+        self.last_profile = 0
 
         def allocator(dtype: torch.dtype) -> Any:
             # This has no keywords to parse, which makes it faster than torch.empty.
@@ -94,10 +95,6 @@ class CppExecutor:
             raise refusal(str(error), device) from None
 
     @property
-    def last_profile(self) -> int:
-        return self._native.last_profile
-
-    @property
     def nvtx_verbosity(self) -> int:
         return self._native.nvtx_verbosity
 
@@ -112,7 +109,10 @@ class CppExecutor:
         if self._has_conditions:  # the extension knows only ranges
             profile = self._select(inputs, profile)
         outputs = self._native.run(inputs, profile)
-        return self._run_on_copies(inputs, profile) if outputs is None else outputs
+        if outputs is None:
+            outputs = self._run_on_copies(inputs, profile)
+        self.last_profile = self._native.last_profile if profile == AUTO else profile
+        return outputs
 
     def _run_on_copies(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         profile = self._select(inputs, profile)  # raises if the inputs are wrong, not just awkward
