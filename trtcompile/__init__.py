@@ -1,1 +1,37 @@
 """Compile PyTorch models to TensorRT engines with several optimization profiles."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtcompile.errors import ProfileError, TrtCompileError, TrtCompileWarning, Unsupported
+from trtcompile.profiles.input import Input
+from trtcompile.profiles.pinning import optimization_profile
+
+if TYPE_CHECKING:
+    from trtcompile.converters.registry import converter
+    from trtcompile.frontend.compile import compile
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Input",
+    "ProfileError",
+    "TrtCompileError",
+    "TrtCompileWarning",
+    "Unsupported",
+    "compile",
+    "converter",
+    "optimization_profile",
+]
+
+# Imported on first use, so that a program that only runs saved models never loads the compiler.
+_LAZY = {
+    "compile": "frontend.compile",
+    "converter": "converters.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'trtcompile' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trtcompile.{_LAZY[name]}"), name)

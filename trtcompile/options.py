@@ -21,7 +21,7 @@ class Options:
     """The keyword arguments of `trtcompile.compile`; docs/api.md describes each."""
 
     # Partitioning
-    min_block_size: int = 3
+    min_block_size: int | None = None
     torch_executed_ops: Collection[Any] = frozenset()
     require_full_compilation: bool = False
     dryrun: bool = False
@@ -29,6 +29,9 @@ class Options:
     workspace_size: int | None = None
     optimization_level: int | None = None
     profiling_verbosity: Verbosity = "layer_names_only"
+    compute_capabilities: Collection[str] = ()
+    cache: bool = True
+    cache_dir: str | os.PathLike | None = None
     # Running
     runtime: Literal["auto", "cpp", "python", "reference"] = "auto"
     cuda_graphs: bool = True

@@ -61,9 +61,12 @@ class ProfileTable:
     def select(self, shapes: Sequence[Shape], pinned: int = AUTO) -> int:
         """The first profile that holds these shapes, whose ranks and static axes are right."""
         for profile in range(len(self.names)) if pinned == AUTO else (pinned,):
-            if not self._misfits(shapes, profile):
+            if self.holds(shapes, profile):
                 return profile
         raise self._no_fit(shapes, pinned)
+
+    def holds(self, shapes: Sequence[Shape], profile: int) -> bool:
+        return not self._misfits(shapes, profile)
 
     @functools.cached_property
     def _dynamic_axes(self) -> list[tuple[int, int, tuple[Range, ...]]]:

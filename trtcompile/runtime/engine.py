@@ -64,9 +64,29 @@ class Engine(Profiled):
         return super().__getstate__() | {"_executor": None}
 
     def _run(self, inputs: Sequence[Any], selected: int) -> list[torch.Tensor]:
-        """Runs on the profile that the model selected, unless this engine is pinned."""
+        return (self._executor or self._load()).run(inputs, self._follow(selected))
+
+    def _follow(self, selected: int) -> int:
+        """The profile that the model selected, unless this engine is pinned."""
         pin = PINS.get().get(self, self._pin)
-        return (self._executor or self._load()).run(inputs, selected if pin == AUTO else pin)
+        return selected if pin == AUTO else pin
+
+    def _warm_up(self) -> None:
+        executor = self._load()
+        if self._placement.runtime == "reference":
+            return
+        last_profile = executor.last_profile
+        for profile in range(self.num_optimization_profiles):
+            shapes = [[axis.opt for axis in spec.ranges[profile]] for spec in self._table.inputs]
+            inputs = [
+                torch.zeros(shape, dtype=spec.dtype, device=self._placement.device)
+                if spec.dtype
+                else shape[0]
+                for spec, shape in zip(self._table.inputs, shapes, strict=True)
+            ]
+            executor.run(inputs, profile)
+            executor.run(inputs, profile)  # captures the CUDA graph
+        executor.last_profile = last_profile
 
     def _place(self, placement: Placement) -> None:
         self._placement = placement

@@ -1,7 +1,6 @@
 """The Python runtime: enqueues a new shape, and replays a CUDA graph for one that repeats."""
 
 import logging
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +11,12 @@ from trtcompile.errors import TensorRTError
 from trtcompile.library import trt
 from trtcompile.options import Options
 from trtcompile.runtime import cuda
+from trtcompile.runtime.graphs import MAX_STAGED_BYTES, GraphCache
 from trtcompile.runtime.plan import LoadedPlan
 from trtcompile.runtime.spec import EngineSpec
 from trtcompile.runtime.workspace import ALIGNMENT, Block, Workspace
 
 log = logging.getLogger(__name__)
-
-#: A graph's inputs and outputs are copied. Past this size, that costs more than the graph saves.
-MAX_STAGED_BYTES = 64 << 20
 
 
 @dataclass
@@ -30,14 +27,6 @@ class _Replay:
     outputs: list[tuple[torch.Size, int, int]]  # shape, staging address, bytes
 
 
-@dataclass
-class _Seen:
-    """What is remembered of one set of input shapes."""
-
-    calls: int = 0
-    replay: _Replay | None = None
-
-
 class PythonExecutor:
     def __init__(
         self, spec: EngineSpec, plan: bytes, kernels: bytes, options: Options, workspace: Workspace
@@ -46,7 +35,7 @@ class PythonExecutor:
         self._device = workspace.device
         self._select = spec.table.selector(self._device)
         self._updated = [out.updates for out in spec.outputs if out.updates is not None]
-        self._seen: OrderedDict[Any, _Seen] = OrderedDict()
+        self._graphs: GraphCache[_Replay] = GraphCache(options.max_cuda_graphs)
         with workspace.on_device:
             self._plan = LoadedPlan(spec, plan, self._device, options.specialize_kernels, kernels)
         self.last_profile = 0
@@ -81,34 +70,21 @@ class PythonExecutor:
     def _launch(self, inputs: list[Any], profile: int, stream: int) -> list[torch.Tensor]:
         seen = None
         if self._options.cuda_graphs and not cuda.is_green(stream):
-            seen = self._remember(inputs, profile)
-            if seen.replay:
-                return self._replay(seen.replay, inputs, stream)
+            shapes = [x if type(x) is int else x.shape for x in inputs]
+            addresses = [inputs[i].data_ptr() for i in self._updated]  # bound, not staged
+            seen = self._graphs.visit((profile, *shapes, *addresses))
+            if seen.graph:
+                return self._replay(seen.graph, inputs, stream)
         workspace = self._workspace
         scratch = workspace.scratch(self._plan.scratch_size)
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
-        if seen and seen.calls == 2:
+        if seen and seen.repeats:
             try:
-                seen.replay = self._capture(inputs, outputs, profile, scratch)
+                seen.graph = self._capture(inputs, outputs, profile, scratch)
             except TensorRTError as error:
                 log.warning("%s runs this shape without a CUDA graph: %s", self._spec.name, error)
         return outputs
-
-    def _remember(self, inputs: list[Any], profile: int) -> _Seen:
-        key = (
-            profile,
-            *[x if type(x) is int else x.shape for x in inputs],
-            *[inputs[i].data_ptr() for i in self._updated],  # these are bound, not staged
-        )
-        if seen := self._seen.get(key):
-            self._seen.move_to_end(key)
-        else:
-            seen = self._seen[key] = _Seen()
-            if len(self._seen) > self._options.max_cuda_graphs:
-                self._seen.popitem(last=False)
-        seen.calls += 1
-        return seen
 
     def _enqueue(
         self, inputs: list[Any], profile: int, scratch: Block, stream: int

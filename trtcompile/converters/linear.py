@@ -1,0 +1,21 @@
+"""Matrix products."""
+
+from trtcompile.converters.registry import Result, aten, converter
+from trtcompile.network.tensor import Scalar, Tensor
+
+
+@converter(aten.linear)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result) -> Tensor:
+    y = x.with_rank(2).matmul(weight.with_rank(2), transpose=True).reshape(out.shape)
+    return y if bias is None else y + bias
+
+
+@converter(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def matmul(a: Tensor, b: Tensor, *, out: Result) -> Tensor:
+    return (a.with_rank(2) @ (b.unsqueeze(1) if b.ndim == 1 else b)).reshape(out.shape)
+
+
+@converter(aten.addmm.default, aten.baddbmm.default)
+def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    product = a @ b if alpha == 1 else (a @ b) * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)

@@ -1,0 +1,59 @@
+"""The table from operators to converters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from trtcompile.errors import TrtCompileError
+from trtcompile.network.network import Network
+from trtcompile.network.size import Dim
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+CONVERTERS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True)
+class Result:
+    """What tracing found an op's first result to be. A converter asks for it by taking `out`."""
+
+    net: Network
+    dtype: torch.dtype
+    shape: tuple[Dim, ...]
+
+
+def converter(*ops: OpOverload | OpOverloadPacket) -> Callable[[Converter], Converter]:
+    """Registers a function as the converter of these operators, in place of any before it.
+
+    The function takes the operator's arguments, with network tensors for tensors, and returns its
+    results. It raises `Unsupported` for arguments with which it could not match eager.
+    """
+    overloads = [overload for op in ops for overload in _overloads(op)]
+
+    def register(function: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def _overloads(op: Any) -> list[OpOverload]:
+    if isinstance(op, OpOverload):
+        return [op]
+    if not isinstance(op, OpOverloadPacket):
+        raise TrtCompileError(
+            f"converter() takes operators such as torch.ops.aten.add.Tensor, not {op!r}."
+        )
+    every = (getattr(op, name) for name in op.overloads())
+    return [overload for overload in every if _is_functional(overload._schema)]
+
+
+def _is_functional(schema: Any) -> bool:
+    """Leaves out the `out=` variants, and TorchScript's overloads for plain numbers and lists."""
+    gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    return gives_tensors and not schema.is_mutable

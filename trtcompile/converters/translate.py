@@ -1,0 +1,102 @@
+"""Runs the converters over FX nodes, and checks each result against the trace."""
+
+import inspect
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from trtcompile.converters.registry import CONVERTERS, Result
+from trtcompile.errors import Unsupported
+from trtcompile.library import checked
+from trtcompile.lowering import nodes
+from trtcompile.network.network import Network
+from trtcompile.network.size import Dim, dim
+from trtcompile.network.tensor import Tensor
+
+#: Keyword arguments about storage, which an engine manages itself.
+_IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+
+Values = dict[fx.Node, Any]
+
+
+def declare(net: Network, sources: Iterable[fx.Node]) -> Values:
+    """Makes each node an input of the network."""
+    fakes = {source: source.meta["val"] for source in sources}
+    return {s: net.input(s.name, fake.dtype, _shape(net, fake)) for s, fake in fakes.items()}
+
+
+def translate(net: Network, node: fx.Node, values: Values) -> None:
+    """Adds the layers of `node`, whose inputs are in `values`, and puts its result there."""
+    net.scope = ".".join(filter(None, (nodes.module_path(node), node.name)))
+    net.metadata = " | ".join(
+        (nodes.op_name(node), nodes.module_path(node), nodes.source_line(node))
+    )
+    with checked(f"convert {nodes.op_name(node)}"):
+        values[node] = _convert(net, node, values)
+
+
+def _convert(net: Network, node: fx.Node, values: Values) -> Any:
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            value = nodes.constant(argument)
+            return values[argument] if value is None else net.constant(value)
+        if isinstance(argument, torch.SymInt):
+            return dim(net.symbols.expr(argument), net.symbols)
+        if isinstance(argument, torch.SymFloat):
+            return net.real(net.symbols.expr(argument))
+        if isinstance(argument, torch.SymBool):
+            raise Unsupported("an argument is a condition on sizes")
+        return argument
+
+    if expansion := node.meta.get("expansion"):
+        variables = [values[source] for source in nodes.variable_inputs(node)]
+        inner = dict(zip(expansion.find_nodes(op="placeholder"), variables, strict=True))
+        for step in nodes.calls(expansion):
+            inner[step] = _convert(net, step, inner)
+        values = inner
+        return _conform(net, node, fx.node.map_arg(expansion.output_node().args[0], resolve))
+    args: Any = fx.node.map_aggregate(node.args, resolve)
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    fake = nodes.tensors(node)[0]
+    out = Result(net, fake.dtype, _shape(net, fake))
+    if fake is node.meta["val"] and 0 in out.shape:
+        return net.constant(torch.empty(0, dtype=out.dtype, device="cpu")).reshape(out.shape)
+    kwargs: Any = {
+        key: fx.node.map_aggregate(value, resolve)
+        for key, value in node.kwargs.items()
+        if key not in _IGNORED
+    }
+    function = CONVERTERS[node.target]  # type: ignore[index]
+    if "out" in inspect.signature(function).parameters:
+        kwargs["out"] = out
+    return _conform(net, node, function(*args, **kwargs))
+
+
+def _conform(net: Network, node: fx.Node, result: Any) -> Any:
+    fake = node.meta["val"]
+    if isinstance(fake, torch.Tensor):
+        return _check(net, result, fake)
+    used = nodes.used_outputs(node)
+    if any(index >= len(result) or result[index] is None for index in used):
+        raise Unsupported("an auxiliary result is used")
+    return {index: _check(net, result[index], fake[index]) for index in used}
+
+
+def _check(net: Network, result: Any, fake: torch.Tensor) -> Tensor:
+    shape = _shape(net, fake)
+    if isinstance(result, Tensor) and (result.dtype, result.ndim) == (fake.dtype, fake.ndim):
+        if result.value is not None and result.shape == shape:
+            return result
+        actual = zip(result.trt.shape, shape, strict=True)
+        if all(a in (-1, b) or not isinstance(b, int) for a, b in actual):
+            return Tensor(net, result.trt, result.dtype, shape)
+    raise Unsupported(f"its converter gave {result} for Tensor({fake.dtype}, {shape})")
+
+
+def _shape(net: Network, fake: torch.Tensor) -> tuple[Dim, ...]:
+    symbols = net.symbols
+    return tuple(n if isinstance(n, int) else dim(symbols.expr(n), symbols) for n in fake.shape)

@@ -1,0 +1,36 @@
+"""Decides whether two results of the same computation differ by more than rounding."""
+
+from typing import Any
+
+import torch
+
+
+def difference(actual: Any, expected: Any, ulps: float) -> str | None:
+    """How the values differ, if they do.
+
+    Floats may be `ulps` units in the last place apart, measured at the largest expected value,
+    because rounding errors follow the size of a sum's terms and not of the sum.
+    """
+    if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
+        same = type(actual) is type(expected) and actual == expected
+        return None if same else f"{_describe(actual)} instead of {_describe(expected)}"
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"{_describe(actual)} instead of {_describe(expected)}"
+    actual = actual.to(expected.device)
+    unequal = (actual != expected) & ((actual == actual) | (expected == expected))
+    if not unequal.any():
+        return None
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return f"{int(unequal.sum())} of {expected.numel()} elements differ"
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
+    scale = expected.abs().nan_to_num(0, 0, 0).max().item()
+    # Long sums in float32 lose more units than half types, which accumulate in float32.
+    allowed = scale * ulps * max(torch.finfo(expected.dtype).eps, 2**-16)
+    return None if error <= allowed else f"an error of {error:.3g} among values up to {scale:.3g}"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return repr(value)

@@ -1,0 +1,154 @@
+"""Matches the user's `inputs` and `kwarg_inputs` to a model's parameters."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.profiles.input import Input, profile_label
+from trtcompile.profiles.table import InputSpec, ProfileTable
+from trtcompile.runtime.signature import Signature
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A call of the model whose leaves are `Input`s, example tensors and plain constants.
+
+    A leaf may also be a finished `InputSpec`, which is how an int gets a range.
+    """
+
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+    arguments: dict[str, Any]
+    #: How many of the arguments are passed by position.
+    num_args: int
+
+    @classmethod
+    def of(
+        cls, positional: Sequence[str], defaults: dict[str, Any], inputs: Any, kwarg_inputs: Any
+    ) -> "Declaration":
+        arguments = dict(zip(positional, inputs, strict=False))
+        if len(inputs) > len(positional) or not arguments.keys().isdisjoint(kwarg_inputs):
+            raise TrtCompileError(
+                f"inputs has {len(inputs)} entries and kwarg_inputs has {list(kwarg_inputs)}, but "
+                f"the model takes ({', '.join(positional)}) by position."
+            )
+        return cls(tuple(positional), defaults, arguments | dict(kwarg_inputs), len(inputs))
+
+    @classmethod
+    def for_module(cls, model: nn.Module, inputs: Any, kwarg_inputs: Any) -> "Declaration":
+        signature = inspect.signature(model.forward)
+        try:
+            signature.bind(*inputs, **kwarg_inputs)
+        except TypeError as error:
+            raise TrtCompileError(
+                f"The inputs do not fit {type(model).__name__}.forward: {error}."
+            ) from None
+        positional: list[str] = []
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                positional += [f"{name}_{i}" for i in range(len(inputs) - len(positional))]
+            elif parameter.kind < parameter.VAR_POSITIONAL:
+                positional.append(name)
+        defaults = {
+            n: p.default for n, p in signature.parameters.items() if type(p.default) in _PLAIN
+        }
+        return cls.of(positional, defaults, inputs, kwarg_inputs)
+
+    @property
+    def leaves(self) -> list[tuple[str, Any]]:
+        return [
+            (name + pytree.keystr(path), leaf)
+            for name, value in self.arguments.items()
+            for path, leaf in pytree.tree_leaves_with_path(value, _is_spec)
+        ]
+
+    @property
+    def variables(self) -> list[tuple[str, Any]]:
+        """The leaves that are not constants: the model's flat inputs."""
+        return [(name, leaf) for name, leaf in self.leaves if _is_variable(leaf)]
+
+    def table(self) -> ProfileTable:
+        for name, leaf in self.leaves:
+            if not _is_variable(leaf) and type(leaf) not in _PLAIN:
+                raise TrtCompileError(
+                    f"input {name!r} is a {type(leaf).__name__}. Use an Input, a tensor, a plain "
+                    "constant, or a list, tuple or dict of those."
+                )
+        names = self._profile_names()
+        return ProfileTable(names, tuple(_spec(*pair, len(names)) for pair in self.variables))
+
+    def signature(self, output: pytree.TreeSpec) -> Signature:
+        return Signature(
+            self.positional,
+            {
+                name: pytree.tree_structure(value, _is_spec)
+                for name, value in self.arguments.items()
+            },
+            {i: leaf for i, (_, leaf) in enumerate(self.leaves) if not _is_variable(leaf)},
+            self.defaults,
+            output,
+        )
+
+    def call(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The `args` and `kwargs` with these values for the variables."""
+        remaining = iter(values)
+        filled = pytree.tree_map(
+            lambda leaf: next(remaining) if _is_variable(leaf) else leaf,
+            self.arguments,
+            is_leaf=_is_spec,
+        )
+        items = list(filled.items())
+        return tuple(value for _, value in items[: self.num_args]), dict(items[self.num_args :])
+
+    def _profile_names(self) -> tuple[str | None, ...]:
+        named = [(n, x._names) for n, x in self.variables if isinstance(x, Input) and x._names]
+        counts = [len(x.ranges) for _, x in self.variables if isinstance(x, InputSpec)]
+        first, names = named[0] if named else ("", (None,) * max(counts, default=1))
+        for other, theirs in named[1:]:
+            if len(theirs) != len(names):
+                raise ProfileError(
+                    f"input {first!r} has {len(names)} profiles, but input {other!r} has "
+                    f"{len(theirs)}. Give them the same number, or give one a single range."
+                )
+            for index in (i for i in range(len(names)) if names[i] != theirs[i]):
+                raise ProfileError(
+                    f"input {first!r} has {profile_label(names, index)}, but input {other!r} has "
+                    f"{profile_label(theirs, index)}. Use the same names in the same order."
+                )
+        return names
+
+
+def normalize(inputs: Any, kwarg_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, Input | torch.Tensor):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple | None) or not isinstance(kwarg_inputs, Mapping | None):
+        raise TrtCompileError(
+            "inputs must be a list with an entry for each positional argument, and kwarg_inputs a "
+            f"dict, but they are a {type(inputs).__name__} and a {type(kwarg_inputs).__name__}."
+        )
+    return tuple(inputs or ()), dict(kwarg_inputs or {})
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, InputSpec)
+
+
+def _is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, Input | InputSpec | torch.Tensor)
+
+
+def _spec(name: str, leaf: Any, num_profiles: int) -> InputSpec:
+    if isinstance(leaf, InputSpec):
+        return leaf
+    declared = leaf if isinstance(leaf, Input) else Input(leaf.shape, dtype=leaf.dtype)
+    return InputSpec(
+        name, declared.dtype, declared._ranges * (1 if declared._names else num_profiles)
+    )

@@ -1,0 +1,121 @@
+"""Takes a checked graph through lowering, partitioning and building, to a compiled module."""
+
+import functools
+import logging
+import warnings
+
+import torch
+from torch import fx
+
+from trtcompile.converters.translate import declare, translate
+from trtcompile.diagnostics.report import EngineSummary, Fallback, Report
+from trtcompile.errors import TrtCompileError, TrtCompileWarning
+from trtcompile.library import checked
+from trtcompile.lowering import nodes
+from trtcompile.lowering.folding import fold_constants
+from trtcompile.lowering.rewrites import rewrite
+from trtcompile.lowering.sizes import inline_sizes
+from trtcompile.network.build import build
+from trtcompile.network.network import Network
+from trtcompile.partition.host import HostWriter
+from trtcompile.partition.split import Stage, split
+from trtcompile.partition.support import Support, is_listed
+from trtcompile.profiles.symbols import Symbols
+from trtcompile.profiles.table import ProfileTable
+from trtcompile.reference.evaluator import Evaluator
+from trtcompile.runtime.engine import Engine
+from trtcompile.runtime.module import CompiledModule
+from trtcompile.runtime.placement import Placement
+from trtcompile.runtime.signature import Signature
+from trtcompile.runtime.spec import EngineSpec
+
+log = logging.getLogger(__name__)
+
+
+def compile_graph(
+    graph: fx.Graph,
+    signature: Signature,
+    table: ProfileTable,
+    symbols: Symbols,
+    placement: Placement,
+) -> CompiledModule:
+    options, device = placement.options, placement.device
+    keep = functools.partial(is_listed, ops=options.torch_executed_ops)
+    inline_sizes(graph, symbols)
+    fold_constants(graph, keep)
+    rewrite(graph, keep)
+
+    support = Support(symbols, device, options.torch_executed_ops)
+    full = options.require_full_compilation
+    stages, reasons = split(graph, support, 1 if full else options.min_block_size)
+    if full and reasons and not options.dryrun:
+        listed = dict.fromkeys(
+            f"  {f.op}: {f.reason} {f.source}" for f in _fallbacks(graph, reasons)
+        )
+        raise TrtCompileError(
+            "require_full_compilation is set, but these ops must stay in PyTorch:\n"
+            + "\n".join(listed)
+            + "\nRewrite them, register converters, or drop the option."
+        )
+
+    host = HostWriter(graph, symbols, device)
+    engines: list[Engine] = []
+    summaries: list[EngineSummary] = []
+    for stage in stages:
+        engine = None
+        if stage.in_engine:
+            name = f"engine_{len(summaries)}"
+            try:
+                net = _convert(stage, symbols, options.dryrun)
+                engine = None if options.dryrun else _build(name, net, placement)
+            except TrtCompileError as error:
+                span = f"the {len(stage.ops)} ops from {nodes.describe(stage.ops[0])} on"
+                if full:
+                    raise TrtCompileError(
+                        f"Building an engine for {span} failed. {error}"
+                    ) from error
+                warnings.warn(
+                    f"Running {span} in PyTorch. {error}", TrtCompileWarning, stacklevel=2
+                )
+                reasons |= dict.fromkeys(stage.ops, f"its engine did not build: {str(error)[:200]}")
+            else:
+                size = len(engine.plan) if engine else None
+                summaries.append(EngineSummary(name, len(stage.ops), size, net.table))
+        if engine:
+            engines.append(engine)
+            host.run_in_engine(stage, net.size_inputs)
+        else:
+            host.run_in_torch(stage)
+
+    report = Report(tuple(summaries), _fallbacks(graph, reasons))
+    compiled = CompiledModule(signature, table, *host.finish(), engines, report, placement)
+    if log.isEnabledFor(logging.INFO):
+        log.info("%s", compiled.report)
+    return compiled
+
+
+def _convert(stage: Stage, symbols: Symbols, dryrun: bool) -> Network:
+    net = Network(symbols, trial=dryrun)
+    with checked("define the network"):
+        values = declare(net, stage.inputs)
+        for node in stage.calls:
+            translate(net, node, values)
+        for node in stage.outputs:
+            net.output(node.name, values[node])
+    return net
+
+
+def _build(name: str, net: Network, placement: Placement) -> Engine:
+    spec = EngineSpec(name, net.table, tuple(net.outputs))
+    plan = build(net, placement.options)
+    evaluator = None
+    if placement.runtime == "reference":
+        # Copies, so that like the plan they ignore later changes to the model.
+        weights = {layer: list(map(torch.clone, held)) for layer, held in net.weights.items()}
+        evaluator = Evaluator(net.definition, weights)
+    return Engine(spec, plan, placement, evaluator)
+
+
+def _fallbacks(graph: fx.Graph, reasons: dict[fx.Node, str]) -> tuple[Fallback, ...]:
+    fell_back = (node for node in graph.nodes if node in reasons)
+    return tuple(Fallback(nodes.op_name(n), reasons[n], nodes.source_line(n)) for n in fell_back)

@@ -1,0 +1,104 @@
+"""Makes up inputs that a graph can run on, and runs it without touching the model's state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trtcompile.lowering import nodes
+from trtcompile.lowering.nodes import aten
+from trtcompile.profiles.input import Shape
+from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate
+from trtcompile.profiles.table import ProfileTable
+
+_ALONG_DIM = (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce)
+_ALONG_DIM += (aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce)
+
+
+def samples(
+    table: ProfileTable, shapes: Sequence[Shape], declared: Sequence[Any], device: torch.device
+) -> Iterator[list[Any]]:
+    """Seeded inputs, to be tried in turn until their integers are valid as indices.
+
+    Example tensors among `declared`, which has an entry for each input, are used as given.
+    """
+    for integers in (torch.ones, _counting, torch.zeros):
+        generator = torch.Generator().manual_seed(0)
+        values: list[Any] = []
+        for spec, shape, example in zip(table.inputs, shapes, declared, strict=True):
+            if spec.dtype is None:
+                values.append(shape[0])
+                continue
+            if isinstance(example, torch.Tensor) and not isinstance(example, FakeTensor):
+                sample = example.detach()
+            elif spec.dtype.is_floating_point or spec.dtype.is_complex:
+                sample = torch.randn(shape, generator=generator, device="cpu")
+            else:
+                sample = (torch.ones if spec.dtype == torch.bool else integers)(shape)  # type: ignore[operator]
+            values.append(sample.to(device, spec.dtype, copy=True))
+        yield values
+
+
+def _counting(shape: Shape) -> torch.Tensor:
+    return torch.arange(shape[-1]).expand(shape).contiguous() if shape else torch.zeros(())
+
+
+class BadIndex(Exception):
+    pass
+
+
+class CheckedIndices(TorchDispatchMode):
+    """Raises `BadIndex` ahead of an index that would poison the GPU, or make two writes race."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        packet = getattr(op, "overloadpacket", None)
+        packet = getattr(aten, packet.__name__.removesuffix("_"), None) if packet else None
+        checks = []
+        if packet is aten.embedding:
+            checks = [(args[1], 0, args[0].shape[0])]
+        elif packet in _ALONG_DIM:
+            checks = [(args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1)]
+        elif packet in (aten.index, aten.index_put):
+            given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
+            if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
+                checks = [(x, -n, n) for x, n in given]
+        for index, low, high in checks:
+            overwrites = packet in (aten.index_copy, aten.index_put) and len(checks) == 1
+            repeats = overwrites and index.unique().numel() < index.numel()
+            if repeats or bool(((index < low) | (index >= high)).any()):
+                raise BadIndex(f"an index of {op} is out of range or repeats")
+        return op(*args, **(kwargs or {}))
+
+
+def run_graph(
+    graph: fx.Graph,
+    inputs: Sequence[Any],
+    symbols: Symbols,
+    point: Point,
+    observe: Callable[[fx.Node, Any], None],
+) -> list[Any]:
+    """Runs the graph in PyTorch, on copies of its buffers, and shows `observe` each result."""
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
+
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, SYMBOLIC):
+            return evaluate(symbols.expr(argument), point)
+        return values[argument] if isinstance(argument, fx.Node) else argument
+
+    for node in graph.find_nodes(op="get_attr"):
+        value = node.meta.get("constant", node.meta.get("attribute"))
+        values[node] = value.clone() if nodes.is_state(node) else value
+    for node in nodes.calls(graph):
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        observe(node, values[node])
+        for source in node.all_input_nodes:
+            if last_use[source] is node:
+                del values[source]
+    return [resolve(result) for result in graph.output_node().args[0]]  # type: ignore[union-attr]

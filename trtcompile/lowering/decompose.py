@@ -1,0 +1,133 @@
+"""Expands one op into simpler ones, by tracing torch's decomposition of it."""
+
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trtcompile.errors import Unsupported
+from trtcompile.lowering import nodes
+from trtcompile.lowering.folding import fold_constants
+from trtcompile.lowering.functional import make_functional
+from trtcompile.profiles.symbols import SYMBOLIC, Symbols, excludes_only_thin
+
+log = logging.getLogger(__name__)
+
+
+def expansions(node: fx.Node, symbols: Symbols) -> Iterator[fx.Graph]:
+    """Graphs that compute the same as `node` from its inputs that are not constants."""
+    op: Any = node.target
+    composite = op.decompose if op._can_decompose() else None
+    for decomposition in filter(None, (composite, decomposition_table.get(op))):
+        try:
+            graph = _trace(node, decomposition, symbols)
+        except Exception as error:  # decompositions refuse arguments with every kind of error
+            log.debug("cannot decompose %s: %s", op, error)
+            continue
+        if make_functional(graph):
+            nodes.remove_dead(graph)
+            fold_constants(graph)
+            yield graph
+
+
+def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -> fx.Graph:
+    mode = nodes.fake_mode(node)
+    recorder = _Recorder(node)
+    with mode, enable_python_dispatcher(), torch.no_grad(), _no_new_guards(mode.shape_env, symbols):
+        operands = {source: recorder.declare(source) for source in node.all_input_nodes}
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.get)
+        with recorder:
+            result = decomposition(*args, **kwargs)
+    if result is NotImplemented:
+        raise Unsupported("the decomposition does not cover these arguments")
+    if not isinstance(result, torch.Tensor):
+        used = nodes.used_outputs(node)
+        result = [x if index in used else None for index, x in enumerate(result)]
+    recorder.graph.output(recorder.to_nodes(result))
+    return recorder.graph
+
+
+class _Recorder(TorchDispatchMode):
+    """Appends each op to a graph. Sizes stay inline, so this is far lighter than `make_fx`."""
+
+    def __init__(self, origin: fx.Node) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self._origin = origin
+        self._nodes: dict[int, fx.Node] = {}  # by id of the fake tensor, which its node keeps alive
+
+    def declare(self, source: fx.Node) -> torch.Tensor:
+        node = self.graph.create_node(
+            "placeholder" if nodes.constant(source) is None else "get_attr", source.name
+        )
+        if node.op == "get_attr":
+            node.meta["constant"] = nodes.constant(source)
+        # A fresh tensor, because two nodes may share one fake, and contiguous as in an engine.
+        like = source.meta["val"]
+        self._track(node, fake := torch.empty(like.shape, dtype=like.dtype, device=like.device))
+        return fake
+
+    def to_nodes(self, tree: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, self._node, tree)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        leaves = pytree.tree_leaves(result)
+        if any(isinstance(x, torch.Tensor) for x in leaves):
+            self._track(self.graph.call_function(op, *self.to_nodes((args, kwargs or {}))), result)
+        elif torch.Tag.data_dependent_output in op.tags and isinstance(result, SYMBOLIC):
+            raise Unsupported("the decomposition reads tensor data")
+        return result
+
+    def _node(self, tensor: torch.Tensor) -> fx.Node:
+        if id(tensor) not in self._nodes and not isinstance(tensor, FakeTensor):
+            node = self.graph.create_node("get_attr", "literal")  # from torch.tensor(...)
+            with unset_fake_temporarily():
+                node.meta["val"] = nodes.fake_mode(self._origin).from_tensor(tensor)
+            node.meta["constant"], self._nodes[id(tensor)] = tensor, node
+        return self._nodes[id(tensor)]
+
+    def _track(self, node: fx.Node, value: Any) -> None:
+        node.meta["val"] = value
+        nodes.inherit_origin(node, self._origin)
+        if isinstance(value, torch.Tensor):
+            self._nodes[id(value)] = node
+        elif value is not None:
+            for index, item in enumerate(value):
+                self._track(self.graph.call_function(operator.getitem, (node, index)), item)
+
+
+@contextmanager
+def _no_new_guards(shape_env: Any, symbols: Symbols) -> Iterator[None]:
+    """Answers questions about sizes from the profiles, instead of narrowing what the graph takes."""
+
+    def answer(question: sympy.Basic, *_: Any, fallback_value: Any = None, **__: Any) -> Any:
+        if (known := shape_env._maybe_evaluate_static(question)) is not None:
+            return known
+        if (ours := symbols.expr(question)).is_number:
+            return ours
+        if isinstance(ours, sympy.logic.boolalg.Boolean) and not ours.is_Symbol:
+            if (verdict := symbols.decide(ours)) is not None:
+                return sympy.true if verdict else sympy.false
+            if excludes_only_thin(~ours) or excludes_only_thin(ours):
+                return sympy.sympify(excludes_only_thin(ours))  # skip the shortcut for thin tensors
+        raise Unsupported(f"the decomposition depends on {ours}")
+
+    if shape_env is None:
+        yield
+        return
+    shape_env.evaluate_expr = shape_env.guard_or_defer_runtime_assert = answer
+    try:
+        yield
+    finally:
+        del shape_env.evaluate_expr, shape_env.guard_or_defer_runtime_assert

@@ -1,0 +1,116 @@
+"""Removes the mutations and grad-mode regions that are simple enough to need no second trace."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from trtcompile.lowering import nodes
+from trtcompile.lowering.nodes import aten
+
+_NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
+
+
+def make_functional(graph: fx.Graph) -> bool:
+    """Returns whether all mutations that remain are write-backs to inputs and buffers."""
+    while regions := [node for node in nodes.calls(graph) if _is_plain_region(node)]:
+        for region in regions:
+            _inline(region)
+    for node in nodes.calls(graph):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in nodes.calls(graph):
+        if nodes.is_core(node) and nodes.mutates(node):
+            _move_out_of_place(node, position)
+    body = nodes.calls(graph)
+    while body and is_write_back(body[-1]):
+        body.pop()
+    nested = [
+        call
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(module := node.meta.get("attribute"), fx.GraphModule)
+        for inner in module.modules()
+        if isinstance(inner, fx.GraphModule)
+        for call in nodes.calls(inner.graph)
+    ]
+    return not any(_has_hidden_effect(node) for node in body + nested)
+
+
+def is_write_back(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default and node.all_input_nodes[0].op != "call_function"
+
+
+def _has_hidden_effect(node: fx.Node) -> bool:
+    # Batch and instance norm update their statistics without saying so in their schemas.
+    named = nodes.arguments(node)
+    updates_statistics = (
+        named.get("running_mean") is not None
+        and (named.get("training") or named.get("use_input_stats"))
+        and "functional" not in str(node.target)
+    )
+    return bool(nodes.mutates(node) or updates_statistics or node.target is _AUTOCAST)
+
+
+def _is_plain_region(node: fx.Node) -> bool:
+    return node.target is _NO_GRAD or (node.target is _AUTOCAST and not node.args[2])
+
+
+def _inline(region: fx.Node) -> None:
+    graph = region.graph
+    holder: Any = region.all_input_nodes[0]
+    body = holder.meta["attribute"]
+    operands: Any = region.args[region.args.index(holder) + 1 :]
+    copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+    with graph.inserting_before(region):
+        results: Any = graph.graph_copy(body.graph, copies)
+    for node in body.graph.find_nodes(op="get_attr"):
+        copies[node].meta["attribute"] = operator.attrgetter(node.target)(body)
+    for item in list(region.users):
+        item.replace_all_uses_with(results[item.args[1]])
+        graph.erase_node(item)
+    graph.erase_node(region)
+    graph.erase_node(holder)
+
+
+def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> None:
+    """Turns `relu_` into `relu` when nothing else could see the write."""
+    twin = _out_of_place(node.target)
+    if twin is None or not node.args or not isinstance(target := node.args[0], fx.Node):
+        return
+    if target.op != "call_function" or not nodes.is_core(target) or _may_alias(target):
+        return
+    # Tracing hands later readers the result of the write, but not the readers of an older view.
+    readers = [user for user in target.users if user is not node]
+    if any(position[user] > position[node] or _may_alias(user) for user in readers):
+        return
+    with nodes.fake_mode(node), torch.no_grad():
+        result = twin(*nodes.traced(node.args), **nodes.traced(node.kwargs))
+    if result.dtype == target.meta["val"].dtype:  # an in-place op casts to its target's dtype
+        node.target, node.meta["val"] = twin, result
+
+
+def _may_alias(node: fx.Node) -> bool:
+    if not nodes.is_core(node):
+        return True
+    aliases = any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
+    return aliases or nodes.viewed(node) is not None
+
+
+def _out_of_place(op: Any) -> OpOverload | None:
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(aten, name, None)
+    if packet is op.overloadpacket or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if torch.Tag.inplace_view in op.tags and name != "detach":
+        return None
+    twins = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+
+
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]

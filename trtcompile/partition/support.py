@@ -1,0 +1,108 @@
+"""Finds out which nodes can run in TensorRT, by converting each into a network of its own."""
+
+import logging
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from trtcompile.converters.registry import CONVERTERS
+from trtcompile.converters.translate import declare, translate
+from trtcompile.errors import TrtCompileError
+from trtcompile.library import TRT_DTYPES, checked
+from trtcompile.lowering import nodes
+from trtcompile.lowering.decompose import expansions
+from trtcompile.network.network import MAX_RANK, Network
+from trtcompile.profiles.symbols import Symbols
+
+log = logging.getLogger(__name__)
+
+
+def is_listed(node: fx.Node, ops: Collection[str]) -> bool:
+    return isinstance(op := node.target, OpOverload) and (
+        str(op) in ops or str(op.overloadpacket) in ops
+    )
+
+
+class Support:
+    def __init__(self, symbols: Symbols, device: torch.device, excluded: Collection[str]) -> None:
+        self._symbols, self._device, self._excluded = symbols, device, excluded
+        self._trials: dict[str, str | None] = {}
+
+    def refusal(self, node: fx.Node, within: tuple[Any, ...] = ()) -> str | None:
+        """Why the node must stay in PyTorch, if it must.
+
+        A node that converts only as simpler ops gets their graph as `meta["expansion"]`. It stays
+        whole in its own graph, so whatever falls back is the op that the user wrote.
+        """
+        if reason := self._obstacle(node):
+            return reason
+        op = node.target
+        reason = self._try_converter(node) if op in CONVERTERS else "it has no converter"
+        if reason is None or op in within:
+            return reason
+        for graph in expansions(node, self._symbols):
+            steps = [step for step in nodes.calls(graph) if step.target is not operator.getitem]
+            refusals = ((step, self.refusal(step, (*within, op))) for step in steps)
+            step, cause = next(((s, cause) for s, cause in refusals if cause), (None, None))
+            if step is None:
+                node.meta["expansion"] = graph
+                return None
+            if op not in CONVERTERS and cause != reason:
+                reason = f"it needs {step.target}, and {cause}"
+        return reason
+
+    def _obstacle(self, node: fx.Node) -> str | None:
+        if is_listed(node, self._excluded):
+            return "it is in torch_executed_ops"
+        for source in (node, *node.all_input_nodes):
+            if "unsized" in source.meta:
+                return source.meta["unsized"]
+        if nodes.is_random(node):
+            return "it is random"
+        if not isinstance(node.target, OpOverload) or not nodes.tensors(node):
+            return "it has no converter"
+        if nodes.mutates(node):
+            return "it writes in place"
+        variables = nodes.variable_inputs(node)
+        if not all(isinstance(source.meta.get("val"), torch.Tensor) for source in variables):
+            return "an argument is known only at run time"
+        for x in (x for source in (node, *variables) for x in nodes.tensors(source)):
+            if x.dtype not in TRT_DTYPES or x.layout != torch.strided:
+                return f"TensorRT has no {x.layout if x.dtype in TRT_DTYPES else x.dtype}"
+            if x.ndim > MAX_RANK:
+                return f"TensorRT allows rank {MAX_RANK} at most"
+            if x.device != self._device:
+                return f"it uses a tensor on {x.device}"
+        return None
+
+    def _try_converter(self, node: fx.Node) -> str | None:
+        if (key := _signature(node)) not in self._trials:
+            net = Network(self._symbols, trial=True)
+            try:
+                with checked("take its inputs"):
+                    values = declare(net, nodes.variable_inputs(node))
+                translate(net, node, values)
+                self._trials[key] = None
+            except TrtCompileError as error:
+                self._trials[key] = str(error)
+            except Exception as error:
+                log.debug("the converter of %s failed", node.target, exc_info=True)
+                self._trials[key] = f"its converter raised {error!r}"
+        return self._trials[key]
+
+
+def _signature(node: fx.Node) -> str:
+    """Equal for calls that convert alike, such as those of a model's repeated layers."""
+
+    def describe(source: fx.Node) -> Any:
+        fake, value = source.meta["val"], nodes.constant(source)
+        if value is not None and not value.is_floating_point():
+            return source.name, id(value)  # a converter may look into constant indices
+        return fake.dtype, tuple(fake.shape), value is None
+
+    arguments = fx.node.map_arg((node.args, node.kwargs), describe)
+    return repr((node.target, arguments, sorted(nodes.used_outputs(node))))

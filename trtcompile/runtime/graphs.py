@@ -1,0 +1,41 @@
+"""The policy for CUDA graphs: capture what repeats, and forget what was used longest ago."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Graph = TypeVar("Graph")
+
+#: A graph's inputs and outputs are copied. Past this size, that costs more than the graph saves.
+MAX_STAGED_BYTES = 64 << 20
+
+
+@dataclass
+class Seen(Generic[Graph]):
+    calls: int = 0
+    graph: Graph | None = None
+
+    @property
+    def repeats(self) -> bool:
+        """True once, on the call after which to capture."""
+        return self.calls == 2
+
+
+class GraphCache(Generic[Graph]):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._seen: OrderedDict[Hashable, Seen[Graph]] = OrderedDict()
+
+    def visit(self, key: Hashable) -> Seen[Graph]:
+        if seen := self._seen.get(key):
+            self._seen.move_to_end(key)
+        else:
+            seen = self._seen[key] = Seen()
+            if len(self._seen) > self._capacity:
+                self._seen.popitem(last=False)
+        seen.calls += 1
+        return seen
+
+    def graphs(self) -> Iterator[Graph]:
+        return (seen.graph for seen in self._seen.values() if seen.graph)

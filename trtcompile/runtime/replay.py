@@ -1,0 +1,98 @@
+"""Replays a model of several engines and PyTorch ops as one CUDA graph."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trtcompile.runtime import cuda
+from trtcompile.runtime.graphs import MAX_STAGED_BYTES, GraphCache
+
+log = logging.getLogger(__name__)
+
+_CAPTURING = threading.Lock()  # guards the capture streams
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> tuple[cuda.Stream, torch.cuda.Stream]:
+    """One for the process, because torch keeps a cuBLAS workspace for every stream it has seen."""
+    stream = cuda.Stream()
+    return stream, torch.cuda.ExternalStream(stream.handle, device)
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+class ModelGraphs:
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self._device = device
+        self._cache: GraphCache[_Recording] = GraphCache(capacity)
+        self._lock = threading.Lock()
+        self._on_device = cuda.OnDevice(device.index)
+        self._usable = True
+        with self._on_device:
+            self._fence = cuda.Fence()
+
+    def run(
+        self, call: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any], setting: Hashable
+    ) -> list[Any]:
+        """`call(inputs)`. `setting` stands for all besides their shapes that the call depends on."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        with self._lock, self._on_device:
+            if not self._usable or cuda.is_capturing(stream) or cuda.is_green(stream):
+                return call(inputs)
+            seen = self._cache.visit((setting, *[x if type(x) is int else x.shape for x in inputs]))
+            if seen.graph:
+                return self._replay(seen.graph, inputs, stream)
+            outputs = call(inputs)
+            if seen.repeats and _bytes([*inputs, *outputs]) <= MAX_STAGED_BYTES:
+                try:
+                    seen.graph = self._record(call, inputs)
+                except RuntimeError as error:
+                    self._usable = False
+                    log.warning("The model cannot be one CUDA graph; each engine is one: %s", error)
+            return outputs
+
+    def _record(
+        self, call: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]
+    ) -> _Recording:
+        # Graphs share their memory, which is safe because outputs are copied out at once.
+        pool = next((recording.graph.pool() for recording in self._cache.graphs()), None)
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, torch.inference_mode(False), torch.no_grad():
+            fixed = [x if type(x) is int else x.new_empty(x.shape) for x in inputs]
+            with torch.cuda.stream(_capture_stream(self._device)[1]):
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    outputs = call(fixed)
+                finally:
+                    graph.capture_end()
+        return _Recording(graph, fixed, outputs)
+
+    def _replay(self, recording: _Recording, inputs: Sequence[Any], stream: int) -> list[Any]:
+        self._fence.wait(stream)
+        staged = [
+            pair for pair in zip(recording.inputs, inputs, strict=True) if type(pair[1]) is not int
+        ]
+        for fixed, given in staged:
+            fixed.copy_(given)
+        recording.graph.replay()
+        distinct = {id(x): x for x in recording.outputs}
+        copies = {k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in distinct.items()}
+        self._fence.mark(stream)
+        current = torch.cuda.current_stream(self._device)
+        for fixed, _ in staged:
+            fixed.record_stream(current)
+        return [copies[id(x)] for x in recording.outputs]
+
+
+def _bytes(values: Sequence[Any]) -> int:
+    return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
