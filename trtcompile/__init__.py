@@ -28,6 +28,7 @@ __all__ = [
 _LAZY = {
     "compile": "frontend.compile",
     "converter": "converters.registry",
+    "refresh": "frontend.backend",
 }
 
 
