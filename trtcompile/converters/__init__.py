@@ -1,14 +1,7 @@
-"""One converter per op, in one file per family. Importing a family registers it."""
+"""One converter per op, in one file per family. Every file in this folder registers its own."""
 
-from trtcompile.converters import (  # noqa: F401
-    attention,
-    convolution,
-    creation,
-    indexing,
-    linear,
-    normalization,
-    pointwise,
-    pooling,
-    reduction,
-    shape,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
