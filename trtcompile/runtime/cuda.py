@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
@@ -41,6 +42,17 @@ class OnDevice:
         check(driver.cuCtxPopCurrent())
 
 
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread allocate and synchronize without spoiling a capture that is under way."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = check(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        check(driver.cuThreadExchangeStreamCaptureMode(before))
+
+
 def is_capturing(stream: int) -> bool:
     return bool(check(driver.cuStreamIsCapturing(stream)))
 
@@ -63,6 +75,9 @@ class Stream:
         self.handle = int(stream)
         _free_with(self, driver.cuStreamDestroy, stream)
 
+    def synchronize(self) -> None:
+        check(driver.cuStreamSynchronize(self.handle))
+
 
 class Fence:
     """Orders work on one stream after the work marked on another, without blocking the host."""
@@ -75,6 +90,9 @@ class Fence:
     def mark(self, stream: int) -> None:
         check(driver.cuEventRecord(self._event, stream))
         self._stream = stream
+
+    def synchronize(self) -> None:
+        check(driver.cuEventSynchronize(self._event))
 
     def wait(self, stream: int) -> None:
         if stream != self._stream:

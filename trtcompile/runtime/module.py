@@ -20,7 +20,7 @@ from trtcompile.runtime.traced import call_while_tracing
 
 
 class CompiledModule(Profiled):
-    """Is called like the model that it was compiled from, and holds the buffers that calls change."""
+    """Is called like the original model, and holds the buffers that calls change."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class CompiledModule(Profiled):
         for dtype in floats or {torch.float32}:
             if (moved := fn(torch.empty(0, dtype=dtype, device=source))).dtype != dtype:
                 raise TrtCompileError(
-                    f"An engine's types are fixed. Convert the model to {moved.dtype} before compiling."
+                    f"An engine's types are fixed. Convert to {moved.dtype} before compiling."
                 )
         if moved.device != source:
             self._place(Placement(moved.device, self._placement.options))

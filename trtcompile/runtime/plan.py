@@ -9,6 +9,7 @@ import torch
 from trtcompile.errors import TensorRTError
 from trtcompile.library import IS_RTX, LOGGER, VERSION, checked, trt
 from trtcompile.profiles.input import Shape
+from trtcompile.runtime import cuda
 from trtcompile.runtime.spec import EngineSpec
 
 
@@ -54,19 +55,23 @@ class LoadedPlan:
                 self._kernels.deserialize(kernels)  # a stale cache is refused, and stays empty
             self._config.set_runtime_cache(self._kernels)
 
-    def __del__(self) -> None:
-        self._contexts.clear()  # before the engine and the kernel cache that they point into
+    def close(self) -> None:
+        """Frees each object before the ones that it points into."""
+        self._contexts.clear()
+        self._config = self._kernels = self.engine = self._runtime = None
 
     def kernels(self) -> bytes:
         return bytes(self._kernels.serialize()) if self._kernels else b""
 
-    def context(self, profile: int, stream: int) -> Any:
+    def context(self, profile: int, idle: cuda.Stream) -> Any:
         """Each profile has a context of its own, which makes switching free."""
         if profile not in self._contexts:
             with checked(f"create a context for profile {profile}"):
                 context = self.engine.create_execution_context(self._config)
                 _require(context, "create a context")
-                _require(context.set_optimization_profile_async(profile, stream), "set a profile")
+                accepted = context.set_optimization_profile_async(profile, idle.handle)
+                _require(accepted, "set a profile")
+            idle.synchronize()  # setting a profile may queue copies
             self._contexts[profile] = context
         return self._contexts[profile]
 

@@ -1,6 +1,7 @@
 """The Python runtime: enqueues a new shape, and replays a CUDA graph for one that repeats."""
 
 import logging
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,8 +37,9 @@ class PythonExecutor:
         self._select = spec.table.selector(self._device)
         self._updated = [out.updates for out in spec.outputs if out.updates is not None]
         self._graphs: GraphCache[_Replay] = GraphCache(options.max_cuda_graphs)
-        with workspace.on_device:
+        with workspace.on_device, cuda.beside_captures():
             self._plan = LoadedPlan(spec, plan, self._device, options.specialize_kernels, kernels)
+        weakref.finalize(self, _close, self._plan, workspace)
         self.last_profile = 0
         self.nvtx_verbosity = int(self._plan.engine.profiling_verbosity)
 
@@ -86,12 +88,13 @@ class PythonExecutor:
                 log.warning("%s runs this shape without a CUDA graph: %s", self._spec.name, error)
         return outputs
 
+    @cuda.beside_captures()
     def _enqueue(
         self, inputs: list[Any], profile: int, scratch: Block, stream: int
     ) -> list[torch.Tensor]:
         # On the default stream TensorRT would synchronize, so take a detour through our own.
         lane = stream or self._workspace.side_stream.handle
-        context = self._plan.context(profile, lane)
+        context = self._plan.context(profile, self._workspace.side_stream)
         context.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
         outputs = self._allocate(inputs, self._plan.set_shapes(context, inputs))
         addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
@@ -127,7 +130,7 @@ class PythonExecutor:
             for name, tensor in bindings.items()
         }
         lane = self._workspace.side_stream.handle
-        context = self._plan.context(profile, lane)
+        context = self._plan.context(profile, self._workspace.side_stream)
         return _Replay(
             cuda.Graph(lane, lambda: self._plan.enqueue(context, addresses, scratch.address, lane)),
             (scratch, staging),
@@ -166,6 +169,12 @@ class PythonExecutor:
         specs = (*self._spec.table.inputs, *self._spec.outputs)
         values = (*inputs, *outputs)
         return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
+
+
+def _close(plan: LoadedPlan, workspace: Workspace) -> None:
+    with workspace.on_device, cuda.beside_captures():
+        workspace.fence.synchronize()  # TensorRT frees weights that running kernels may still read
+        plan.close()
 
 
 def _bindable(x: torch.Tensor) -> torch.Tensor:

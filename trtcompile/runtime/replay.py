@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from trtcompile.errors import TensorRTError
 from trtcompile.runtime import cuda
 from trtcompile.runtime.graphs import MAX_STAGED_BYTES, GraphCache
 
 log = logging.getLogger(__name__)
+
+Call = Callable[[Sequence[Any]], list[Any]]
 
 _CAPTURING = threading.Lock()  # guards the capture streams
 
@@ -42,27 +45,36 @@ class ModelGraphs:
             self._fence = cuda.Fence()
 
     def run(
-        self, call: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any], setting: Hashable
+        self, call: Call, inputs: Sequence[Any], setting: Hashable
     ) -> list[Any]:
-        """`call(inputs)`. `setting` stands for all besides their shapes that the call depends on."""
+        """`call(inputs)`. `setting` stands for all else but their shapes that it depends on."""
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         with self._lock, self._on_device:
-            if not self._usable or cuda.is_capturing(stream) or cuda.is_green(stream):
+            if cuda.is_capturing(stream):
                 return call(inputs)
-            seen = self._cache.visit((setting, *[x if type(x) is int else x.shape for x in inputs]))
-            if seen.graph:
-                return self._replay(seen.graph, inputs, stream)
-            outputs = call(inputs)
-            if seen.repeats and _bytes([*inputs, *outputs]) <= MAX_STAGED_BYTES:
-                try:
-                    seen.graph = self._record(call, inputs)
-                except RuntimeError as error:
-                    self._usable = False
-                    log.warning("The model cannot be one CUDA graph; each engine is one: %s", error)
-            return outputs
+            self._fence.wait(stream)
+            try:
+                return self._launch(call, inputs, setting, stream)
+            finally:
+                self._fence.mark(stream)
+
+    def _launch(self, call: Call, inputs: Sequence[Any], setting: Hashable, stream: int) -> list[Any]:
+        if not self._usable or cuda.is_green(stream):
+            return call(inputs)
+        seen = self._cache.visit((setting, *[x if type(x) is int else x.shape for x in inputs]))
+        if seen.graph:
+            return self._replay(seen.graph, inputs)
+        outputs = call(inputs)
+        if seen.repeats and _bytes([*inputs, *outputs]) <= MAX_STAGED_BYTES:
+            try:
+                seen.graph = self._record(call, inputs)
+            except (RuntimeError, TensorRTError) as error:
+                self._usable = False
+                log.warning("The model cannot be one CUDA graph; each engine is one: %s", error)
+        return outputs
 
     def _record(
-        self, call: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]
+        self, call: Call, inputs: Sequence[Any]
     ) -> _Recording:
         # Graphs share their memory, which is safe because outputs are copied out at once.
         pool = next((recording.graph.pool() for recording in self._cache.graphs()), None)
@@ -77,8 +89,7 @@ class ModelGraphs:
                     graph.capture_end()
         return _Recording(graph, fixed, outputs)
 
-    def _replay(self, recording: _Recording, inputs: Sequence[Any], stream: int) -> list[Any]:
-        self._fence.wait(stream)
+    def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> list[Any]:
         staged = [
             pair for pair in zip(recording.inputs, inputs, strict=True) if type(pair[1]) is not int
         ]
@@ -87,7 +98,6 @@ class ModelGraphs:
         recording.graph.replay()
         distinct = {id(x): x for x in recording.outputs}
         copies = {k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in distinct.items()}
-        self._fence.mark(stream)
         current = torch.cuda.current_stream(self._device)
         for fixed, _ in staged:
             fixed.record_stream(current)

@@ -32,7 +32,7 @@ class Workspace:
         self.device = device
         self.lock = threading.Lock()
         self.on_device = cuda.OnDevice(device.index)
-        with self.on_device:
+        with self.on_device, cuda.beside_captures():
             self.fence = cuda.Fence()
             self.side_stream = cuda.Stream()
         self._scratch, self._staging = Block(0, device), Block(0, device)
