@@ -25,6 +25,9 @@ class Options:
     torch_executed_ops: Collection[Any] = frozenset()
     require_full_compilation: bool = False
     dryrun: bool = False
+    # Lowering
+    precision: Literal[torch.float32, torch.float16, torch.bfloat16] | None = None  # type: ignore[valid-type]
+    weight_dtype: Literal[torch.int8, torch.float8_e4m3fn] | None = None  # type: ignore[valid-type]
     # Building
     workspace_size: int | None = None
     optimization_level: int | None = None

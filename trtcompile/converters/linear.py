@@ -1,7 +1,9 @@
 """Matrix products."""
 
 from trtcompile.converters.registry import Result, aten, converter
+from trtcompile.library import TRT_DTYPES
 from trtcompile.network.tensor import Scalar, Tensor
+from trtcompile.runtime import ops
 
 
 @converter(aten.linear)
@@ -19,3 +21,14 @@ def matmul(a: Tensor, b: Tensor, *, out: Result) -> Tensor:
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+@converter(ops.quantized_linear)
+def quantized_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, *, out: Result
+) -> Tensor:
+    levels = x.net.layer("constant", weight.shape, weight.value)
+    restored = x.net.layer(
+        "dequantize", levels, scale, TRT_DTYPES[x.dtype], axis=0, shape=weight.shape
+    )
+    return linear(x, restored, bias, out=out)

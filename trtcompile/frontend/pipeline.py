@@ -12,7 +12,9 @@ from trtcompile.diagnostics.report import EngineSummary, Fallback, Report
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.library import checked
 from trtcompile.lowering import nodes
+from trtcompile.lowering.caches import update_caches_in_place
 from trtcompile.lowering.folding import fold_constants
+from trtcompile.lowering.precision import mix_precision, quantize_weights
 from trtcompile.lowering.rewrites import rewrite
 from trtcompile.lowering.sizes import inline_sizes
 from trtcompile.network.build import build
@@ -44,6 +46,11 @@ def compile_graph(
     inline_sizes(graph, symbols)
     fold_constants(graph, keep)
     rewrite(graph, keep)
+    if options.precision not in (None, torch.float32):
+        mix_precision(graph, options.precision, keep)
+    if options.weight_dtype:
+        quantize_weights(graph, options.weight_dtype, keep)
+    update_caches_in_place(graph, keep)
 
     support = Support(symbols, device, options.torch_executed_ops)
     full = options.require_full_compilation
@@ -100,8 +107,10 @@ def _convert(stage: Stage, symbols: Symbols, dryrun: bool) -> Network:
         values = declare(net, stage.inputs)
         for node in stage.calls:
             translate(net, node, values)
+        inputs, in_place = stage.inputs, stage.in_place
         for node in stage.outputs:
-            net.output(node.name, values[node])
+            updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
+            net.output(node.name, values[node], updates)
     return net
 
 

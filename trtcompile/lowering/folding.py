@@ -1,7 +1,6 @@
 """Computes at compile time what depends on weights alone."""
 
 import operator
-from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -14,7 +13,7 @@ from trtcompile.profiles.symbols import SYMBOLIC
 _FREE_BYTES = 1 << 20
 
 
-def fold_constants(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda node: False) -> None:
+def fold_constants(graph: fx.Graph, keep: nodes.Predicate = lambda node: False) -> None:
     for node in nodes.calls(graph):
         if keep(node) or not _is_foldable(node):
             continue

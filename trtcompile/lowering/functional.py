@@ -11,6 +11,7 @@ from trtcompile.lowering import nodes
 from trtcompile.lowering.nodes import aten
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
+_DETACH = aten.detach.default
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 
 
@@ -23,12 +24,21 @@ def make_functional(graph: fx.Graph) -> bool:
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)
     position = {node: index for index, node in enumerate(graph.nodes)}
-    for node in nodes.calls(graph):
-        if nodes.is_core(node) and nodes.mutates(node):
-            _move_out_of_place(node, position)
     body = nodes.calls(graph)
     while body and is_write_back(body[-1]):
         body.pop()
+    owners: dict[Any, fx.Node] = {}  # by its latest value, each input or buffer that was written
+    for node in body:
+        if nodes.is_core(node) and nodes.mutates(node) and _move_out_of_place(node, position):
+            target = node.all_input_nodes[0]
+            if (target.op != "call_function" or target in owners) and node.target is not _DETACH:
+                owners[node] = owners.pop(target, target)
+    output = graph.output_node()
+    for value, owner in owners.items():
+        with graph.inserting_before(output):
+            write_back = graph.call_function(aten.copy_.default, (owner, value))
+        write_back.meta["val"] = owner.meta["val"]
+        output.replace_input_with(value, write_back)
     nested = [
         call
         for node in graph.find_nodes(op="get_attr")
@@ -76,21 +86,23 @@ def _inline(region: fx.Node) -> None:
     graph.erase_node(holder)
 
 
-def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> None:
+def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> bool:
     """Turns `relu_` into `relu` when nothing else could see the write."""
     twin = _out_of_place(node.target)
     if twin is None or not node.args or not isinstance(target := node.args[0], fx.Node):
-        return
-    if target.op != "call_function" or not nodes.is_core(target) or _may_alias(target):
-        return
+        return False
+    if target.op == "call_function" and _may_alias(target):
+        return False
     # Tracing hands later readers the result of the write, but not the readers of an older view.
     readers = [user for user in target.users if user is not node]
     if any(position[user] > position[node] or _may_alias(user) for user in readers):
-        return
+        return False
     with nodes.fake_mode(node), torch.no_grad():
         result = twin(*nodes.traced(node.args), **nodes.traced(node.kwargs))
-    if result.dtype == target.meta["val"].dtype:  # an in-place op casts to its target's dtype
-        node.target, node.meta["val"] = twin, result
+    if result.dtype != target.meta["val"].dtype:  # an in-place op casts to its target's dtype
+        return False
+    node.target, node.meta["val"] = twin, result
+    return True
 
 
 def _may_alias(node: fx.Node) -> bool:

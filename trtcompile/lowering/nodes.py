@@ -12,12 +12,16 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 
+Predicate = Callable[[fx.Node], bool]
+
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
+_CORE = ("aten", "prims", "trtcompile")
 _MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
 _ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
 
@@ -64,8 +68,8 @@ def used_outputs(node: fx.Node) -> frozenset[Any]:
 
 
 def is_core(node: fx.Node) -> bool:
-    """Whether this is one of torch's own operators, whose schema and tags can be trusted."""
-    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+    """Whether this is torch's operator or ours, so that its schema and tags can be trusted."""
+    return isinstance(node.target, OpOverload) and node.target.namespace in _CORE
 
 
 def mutates(node: fx.Node) -> bool:
@@ -134,11 +138,12 @@ def insert_constant(before: fx.Node, value: torch.Tensor) -> fx.Node:
     return node
 
 
-def insert_call(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+def insert_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call with the same origin in the user's code as `before`."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    with fake_mode(before):
+    # A variant of a traced call asks only questions about sizes that were settled for the original.
+    with (mode := fake_mode(before)), mode.shape_env.suppress_guards(), enable_python_dispatcher():
         node.meta["val"] = target(*traced(args), **traced(kwargs))
     inherit_origin(node, before)
     return node

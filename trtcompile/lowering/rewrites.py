@@ -15,7 +15,7 @@ Rewrite = Callable[[fx.Node], fx.Node | None]
 _REWRITES: dict[Any, Rewrite] = {}
 
 
-def rewrite(graph: fx.Graph, keep: Callable[[fx.Node], bool]) -> None:
+def rewrite(graph: fx.Graph, keep: nodes.Predicate) -> None:
     """Applies each rewrite, except around the nodes that `keep` reserves for PyTorch."""
     for node in nodes.calls(graph):
         rule = _REWRITES.get(node.target)
@@ -48,10 +48,71 @@ def fold_batch_norm(node: fx.Node) -> fx.Node | None:
     if norm["training"] or variable or len(producer.users) > 1 or not batched:
         return None
     values: Any = [None if x is None else x.meta["constant"].float() for x in operands]
-    folded = fuse_conv_bn_weights(*values[:4], norm["eps"], *values[4:])
+    values.insert(4, norm["eps"])
+    folded = fuse_conv_bn_weights(*values)
     weight, bias = (x.detach().to(producer.meta["val"].dtype) for x in folded)
     if not torch.isfinite(weight).all() or not torch.isfinite(bias).all():
         return None
     weights = [nodes.insert_constant(producer, x) for x in (weight, bias)]
     producer.args, producer.kwargs = (conv["input"], *weights, *list(conv.values())[3:]), {}
     return producer
+
+
+@_rewrites(aten.scaled_dot_product_attention.default)
+def simplify_attention(node: fx.Node) -> fx.Node | None:
+    """Leaves to attention what it does itself: sharing key heads, and plain or causal masking."""
+    named = nodes.arguments(node)
+    query, key, value, mask, dropout, is_causal, scale, grouped = named.values()
+    shared = _unrepeated(key), _unrepeated(value)
+    if shared[0] and shared[1] and _shape(shared[0])[1] == _shape(shared[1])[1]:
+        key, value, grouped = *shared, True
+    if (known := _constant_mask(mask)) is not None and not is_causal:
+        spans_both = list(map(str, known.shape[-2:])) == [_shape(query)[-2], _shape(key)[-2]]
+        if known.all() or (spans_both and known.equal(torch.ones_like(known).tril())):
+            mask, is_causal = None, not known.all()
+    if key is named["key"] and mask is named["attn_mask"]:
+        return None
+    operands = (query, key, value, mask, dropout, is_causal)
+    return nodes.insert_call(node, node.target, *operands, scale=scale, enable_gqa=grouped)
+
+
+def _constant_mask(mask: Any) -> torch.Tensor | None:
+    known = nodes.constant(
+        mask.args[0] if getattr(mask, "target", None) is aten.expand.default else mask
+    )
+    return known if known is not None and known.dtype == torch.bool else None
+
+
+def _unrepeated(heads: fx.Node) -> fx.Node | None:
+    """What `heads` repeats along axis 1, by `repeat_interleave` or by way of `expand`."""
+    source: Any = heads.args[0] if heads.args else None
+    if heads.target is aten.repeat_interleave.self_int:
+        return (
+            source
+            if nodes.arguments(heads)["dim"] in (1, -3) and len(_shape(source)) == 4
+            else None
+        )
+    if heads.target not in (aten.reshape.default, aten.view.default, aten._unsafe_view.default):
+        return None
+    expanded: Any = _skip_no_ops(source)
+    if expanded.target is not aten.expand.default:
+        return None
+    unsqueezed: Any = _skip_no_ops(expanded.args[0])
+    if unsqueezed.target is not aten.unsqueeze.default or unsqueezed.args[1] != 2:
+        return None
+    original = _skip_no_ops(unsqueezed.args[0])
+    before, between, after = _shape(original), _shape(expanded), _shape(heads)
+    same = len(before) == 4 and before == between[:2] + between[3:]
+    return original if same and (before[0], before[2:]) == (after[0], after[2:]) else None
+
+
+def _skip_no_ops(node: Any) -> Any:
+    no_ops = (aten.slice.Tensor, aten.alias.default, aten.clone.default, aten.contiguous.default)
+    while node.target in no_ops and _shape(node) == _shape(node.args[0]):
+        node = node.args[0]
+    return node
+
+
+def _shape(node: fx.Node) -> list[str]:
+    """As text, which compares without adding guards."""
+    return [str(size) for size in node.meta["val"].shape]

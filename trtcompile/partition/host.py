@@ -39,11 +39,15 @@ class HostWriter:
         self._inputs = [self._values[node] for node in inputs]
         self._attributes: dict[str, Any] = {}
         self._sizes: dict[Formula, fx.Node] = {}
+        self._written_in_place: set[Any] = set()
         self._num_engines = 0
         self._capturable = True
 
     def run_in_torch(self, stage: Stage) -> None:
         for node in stage.calls:
+            if is_write_back(node) and node.args[1] in self._written_in_place:
+                self._values[node] = self._value(node.args[0])
+                continue
             args, kwargs = fx.node.map_aggregate((node.args, dict(node.kwargs)), self._value)  # type: ignore[misc]
             target = _ANY_STRIDES.get(node.target, node.target)
             self._values[node] = self._graph.create_node(
@@ -59,6 +63,7 @@ class HostWriter:
         results = graph.call_method("_run", (engine, inputs, self._profile))
         for index, node in enumerate(stage.outputs):
             self._values[node] = graph.call_function(operator.getitem, (results, index))
+        self._written_in_place |= stage.in_place
         self._num_engines += 1
 
     def finish(self) -> tuple[Program, list[torch.Tensor]]:

@@ -12,6 +12,7 @@ from trtcompile.lowering import nodes
 from trtcompile.lowering.functional import is_write_back
 from trtcompile.lowering.nodes import aten
 from trtcompile.partition.support import Support
+from trtcompile.runtime.ops import update_cache
 
 #: Unless the user says otherwise, an engine beside PyTorch ops must hold this many ops.
 _DEFAULT_MIN_BLOCK_SIZE = 3
@@ -38,6 +39,11 @@ class Stage:
     def outputs(self) -> list[fx.Node]:
         inside = set(self.calls)
         return [node for node in self.calls if not inside.issuperset(node.users)]
+
+    @property
+    def in_place(self) -> set[fx.Node]:
+        """The outputs that an engine writes into their first operand."""
+        return {n for n in self.calls if n.target is update_cache and "expansion" not in n.meta}
 
 
 def split(

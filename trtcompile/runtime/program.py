@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from trtcompile.runtime import ops  # noqa: F401  (registers operators that a program may call)
+
 
 @dataclass(frozen=True)
 class Program:

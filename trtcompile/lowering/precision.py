@@ -1,0 +1,101 @@
+"""Lowers the precision of a float32 graph's heavy ops, and of linear weights."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from trtcompile.lowering import nodes
+from trtcompile.lowering.nodes import aten
+from trtcompile.runtime.ops import quantized_linear
+
+
+def _packets(names: str) -> set[Any]:
+    return {getattr(aten, name) for name in names.split()}
+
+
+#: These run in the half type, accumulating in float32.
+_HEAVY = _packets(
+    "linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention convolution "
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
+#: These run in the half type if all of their operands were computed in it. All other ops, such as
+#: norms, softmax, reductions and exponentials, keep float32.
+_FOLLOWING = _packets(
+    "alias clone contiguous dropout view _unsafe_view reshape flatten unflatten squeeze unsqueeze "
+    "permute transpose t expand slice select cat stack pad add sub mul neg relu leaky_relu gelu "
+    "silu sigmoid tanh hardtanh hardswish hardsigmoid max_pool1d max_pool2d max_pool3d"
+)
+
+
+def mix_precision(graph: fx.Graph, half: torch.dtype, keep: nodes.Predicate) -> None:
+    """Inputs, outputs and buffers keep their types."""
+    narrow: dict[fx.Node, fx.Node] = {}  # for a cast back to float32, its operand
+    casts: dict[fx.Node, fx.Node] = {}
+    limit = torch.finfo(half).max
+
+    def narrowed(source: fx.Node, user: fx.Node) -> fx.Node:
+        if not _is_float32(source):
+            return source
+        if source not in narrow and source not in casts:
+            if (value := nodes.constant(source)) is not None:
+                casts[source] = nodes.insert_constant(user, value.to(half))
+            else:
+                casts[source] = nodes.insert_call(user, aten.to.dtype, source, half)
+        return narrow.get(source) or casts[source]
+
+    for node in nodes.calls(graph):
+        packet = getattr(node.target, "overloadpacket", None)
+        operands = list(filter(_is_float32, node.all_input_nodes))
+        follows = packet in _FOLLOWING and operands and all(x in narrow for x in operands)
+        if not (packet in _HEAVY or follows) or not _is_float32(node) or keep(node):
+            continue
+        if "unsized" in node.meta or not all(
+            _fits(x, limit) for x in nodes.arguments(node).values()
+        ):
+            continue
+        if (mask := nodes.arguments(node).get("attn_mask")) is not None and _is_float32(mask):
+            # The usual "very negative" would become -inf, and a row of that attends to nothing.
+            floored = nodes.insert_call(node, aten.clamp.default, mask, -limit / 2)
+            blocked = nodes.insert_call(node, aten.eq.Scalar, mask, -torch.inf)
+            node.replace_input_with(
+                mask, nodes.insert_call(node, aten.where.self, blocked, mask, floored)
+            )
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: narrowed(x, node))  # noqa: B023
+        result = nodes.insert_call(node, node.target, *args, **kwargs)
+        widened = nodes.insert_call(node, aten.to.dtype, result, torch.float32)
+        node.replace_all_uses_with(widened)
+        narrow[widened] = result
+    nodes.remove_dead(graph)
+
+
+def quantize_weights(graph: fx.Graph, dtype: torch.dtype, keep: nodes.Predicate) -> None:
+    """Rounds each linear weight to 8 bits, with one scale for each output feature."""
+    largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+    for node in graph.find_nodes(op="call_function", target=aten.linear.default):
+        named = nodes.arguments(node)
+        weight = nodes.constant(named["weight"])
+        if weight is None or weight.ndim != 2 or not weight.numel() or keep(node):
+            continue
+        peak = weight.abs().amax(1).float()
+        scale = (peak / largest).to(weight.dtype).clamp_min(torch.finfo(weight.dtype).tiny)
+        levels = (weight.float() / scale.float()[:, None]).clamp_(-largest, largest)
+        levels = (levels if dtype.is_floating_point else levels.round_()).to(dtype)
+        stored = [nodes.insert_constant(node, x) for x in (levels, scale)]
+        node.target, node.args, node.kwargs = (
+            quantized_linear,
+            (named["input"], *stored, named["bias"]),
+            {},
+        )
+    nodes.remove_dead(graph)
+
+
+def _is_float32(node: fx.Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.float32
+
+
+def _fits(argument: Any, limit: float) -> bool:
+    """Whether the half type can hold a number or a constant."""
+    if (value := nodes.constant(argument)) is not None and value.is_floating_point():
+        return not value.numel() or bool(value.nan_to_num(0, 0, 0).abs().max() <= limit)
+    return not isinstance(argument, float) or abs(argument) <= limit
