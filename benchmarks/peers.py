@@ -1,0 +1,192 @@
+"""The ways to run a model that the benchmark compares. Each prepares a function to be timed."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from workloads import Call, Workload
+
+import trtcompile
+from trtcompile.library import trt
+
+Runner = Callable[..., torch.Tensor]
+
+
+@dataclass
+class Job:
+    workload: Workload
+    model: nn.Module
+    calls: list[Call]
+    #: Measured while preparing, such as "build_s".
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.facts["build_s"] = time.perf_counter() - start
+
+    def export(self) -> torch.export.ExportedProgram:
+        longest = max((profile["max_shape"][1] for profile in self.workload.profiles), default=0)
+        dynamic = ({1: torch.export.Dim("length", min=2, max=longest)},) if longest else None
+        return torch.export.export(self.model, self.calls[0], dynamic_shapes=dynamic)
+
+
+def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
+    compile_ = functools.partial(
+        trtcompile.compile, cache=False, require_full_compilation=True, **options
+    )
+    if job.workload.profiles:
+        inputs = job.workload.inputs(job.calls[0])
+        if one_profile:
+            union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
+            inputs[0] = trtcompile.Input(**union, dtype=inputs[0].dtype)
+        fast = compile_(job.model, inputs)
+    else:
+        program = job.export()
+        with job.building():
+            fast = compile_(program)
+    job.facts["runtime"] = fast.report.runtime
+    job.facts["plan_bytes"] = sum(len(engine.plan) for engine in fast.engines)
+    job.facts["weight_bytes"] = sum(weight.nbytes for weight in job.model.parameters())
+    return fast
+
+
+def our_backend(job: Job) -> Runner:
+    options = {"cache": False, "require_full_compilation": True}
+    return torch.compile(job.model, backend="trtcompile", options=options)
+
+
+def dynamo_alone(job: Job) -> Runner:
+    """Dynamo's guards and argument passing around a graph that does no work."""
+    outputs = (job.model(*job.calls[0]),)
+    return torch.compile(job.model, backend=lambda graph, examples: lambda *args: outputs)
+
+
+def inductor(job: Job) -> Runner:
+    if job.calls[0][0].ndim == 4:
+        job.model.to(memory_format=torch.channels_last)
+        job.calls[0] = (job.calls[0][0].contiguous(memory_format=torch.channels_last),)
+    return torch.compile(job.model, mode="reduce-overhead", dynamic=False)
+
+
+def inductor_graph(job: Job) -> Runner:
+    """Inductor's kernels alone: replayed over fixed buffers, with no guards and no copies."""
+    compiled = torch.compile(job.model, dynamic=False, fullgraph=True)
+    return replayed(job, lambda call: functools.partial(compiled, *call))
+
+
+def torch_tensorrt(job: Job) -> Runner:
+    import torch_tensorrt as peer
+
+    program, (first, *_) = job.export(), job.calls
+    profiles = list(job.workload.profiles)
+    inputs = [peer.Input(profiles=profiles, dtype=first[0].dtype)] if profiles else list(first)
+    with job.building():
+        compiled = peer.dynamo.compile(program, arg_inputs=inputs, min_block_size=1)
+    job.facts["runtime"] = "cpp" if peer.ENABLED_FEATURES.torch_tensorrt_runtime else "python"
+
+    def run(*call: torch.Tensor) -> torch.Tensor:
+        if not profiles:
+            return compiled(*call)
+        with peer.runtime.optimization_profile(compiled, _first_fit(profiles, call)):
+            return compiled(*call)
+
+    def seconds(graphs: bool) -> float:
+        peer.runtime.set_cudagraphs_mode(graphs)
+        times = []
+        for call in job.calls * 20:
+            start = time.perf_counter()
+            run(*call)
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return sum(sorted(times)[:-10])
+
+    run.tune = lambda: peer.runtime.set_cudagraphs_mode(min((False, True), key=seconds))
+    return run
+
+
+def bare(job: Job) -> Runner:
+    """ONNX, TensorRT's parser and a replayed graph: no checks, no copies, no fresh outputs."""
+    onnx = torch.onnx.export(job.export(), job.calls[0], verbose=False).model_proto
+    serialized, logger = onnx.SerializeToString(), trt.Logger(trt.Logger.ERROR)
+    with job.building():
+        builder = trt.Builder(logger)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+        if not parser.parse(serialized):
+            raise RuntimeError(parser.get_error(0))
+        source, target = network.get_input(0).name, network.get_output(0).name
+        for shapes in job.workload.profiles:
+            profile = builder.create_optimization_profile()
+            profile.set_shape(source, *shapes.values())
+            config.add_optimization_profile(profile)
+        plan = builder.build_serialized_network(network, config)
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(plan)
+    settings = engine.create_runtime_config()
+    if strategies := getattr(trt, "DynamicShapesKernelSpecializationStrategy", None):
+        settings.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+
+    def bind(call: Call) -> Callable[[], torch.Tensor]:
+        context = engine.create_execution_context(settings)
+        stream = torch.cuda.current_stream().cuda_stream
+        context.set_optimization_profile_async(_first_fit(job.workload.profiles, call), stream)
+        context.set_input_shape(source, call[0].shape)
+        output = torch.empty(*context.get_tensor_shape(target), dtype=torch.float16, device="cuda")
+        context.set_tensor_address(source, call[0].data_ptr())
+        context.set_tensor_address(target, output.data_ptr())
+
+        def enqueue(owners: object = (logger, runtime, engine, settings)) -> torch.Tensor:
+            if not context.execute_async_v3(stream):
+                raise RuntimeError("TensorRT could not enqueue")
+            return output
+
+        return enqueue
+
+    return replayed(job, bind)
+
+
+def replayed(job: Job, bind: Callable[[Call], Callable[[], torch.Tensor]]) -> Runner:
+    """Captures a CUDA graph for each of the job's calls."""
+    graphs = {}
+    for call in job.calls:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            work = bind(call)
+            work(), work()
+        with torch.cuda.graph(graph, stream=stream):
+            graphs[id(call[0])] = graph, work(), work
+
+    def run(first: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        graph, output, _ = graphs[id(first)]
+        graph.replay()
+        return output
+
+    return run
+
+
+def _first_fit(profiles: Any, call: Call) -> int:
+    spans = (range(p["min_shape"][1], p["max_shape"][1] + 1) for p in profiles)
+    return next((index for index, span in enumerate(spans) if call[0].shape[1] in span), 0)
+
+
+PEERS: dict[str, Callable[[Job], Runner]] = {
+    "eager": lambda job: job.model,
+    "inductor": inductor,
+    "inductor-graph": inductor_graph,
+    "torch-tensorrt": torch_tensorrt,
+    "bare": bare,
+    "trtcompile": ours,
+    "trtcompile-python": functools.partial(ours, runtime="python"),
+    "trtcompile-one-profile": functools.partial(ours, one_profile=True),
+    "trtcompile-int8": functools.partial(ours, weight_dtype=torch.int8),
+    "trtcompile-backend": our_backend,
+    "dynamo-alone": dynamo_alone,
+}
