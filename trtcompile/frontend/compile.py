@@ -51,16 +51,18 @@ def compile(
             f"compile() takes an nn.Module or an ExportedProgram, not a {type(model).__name__}."
         )
     placement = Placement(_device(tensors), settings)
-    with torch.inference_mode(False), torch.no_grad():
-        return _compile(model, declaration, placement, declared=bool(args or kwargs))
+    return compile_declared(model, declaration, placement, strict=bool(args or kwargs))
 
 
-def _compile(
+@torch.inference_mode(False)
+@torch.no_grad()
+def compile_declared(
     model: nn.Module | ExportedProgram,
     declaration: Declaration,
     placement: Placement,
-    declared: bool,
+    strict: bool,
 ) -> CompiledModule:
+    """Under `strict`, a guard that excludes part of a profile is an error; else calls check it."""
     table, device = declaration.table(), placement.device
     if isinstance(model, ExportedProgram):
         program, eager = model, None
@@ -76,7 +78,7 @@ def _compile(
     symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
     leaves = [leaf for _, leaf in declaration.variables]
     assumptions = Assumptions(graph, table, symbols, device, leaves, eager)
-    conditions = assumptions.check(guards + programs.guards(program), strict=declared)
+    conditions = assumptions.check(guards + programs.guards(program), strict)
     table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
 
     signature = declaration.signature(program.call_spec.out_spec)
