@@ -117,3 +117,17 @@ def larger(a: Dim, b: Dim) -> Dim:
 def _either(function: Any, a: Dim, b: Dim) -> Dim:
     symbols = next(size.symbols for size in (a, b) if isinstance(size, Size))
     return dim(function(expr_of(a), expr_of(b)), symbols)
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def agree(a: Dim, b: Dim) -> bool:
+    """Whether two formulas give the same size throughout; large profiles are only sampled."""
+    if isinstance(difference := a - b, int):
+        return difference == 0
+    symbols, same = difference.symbols, sympy.Eq(difference.expr, 0)
+    if not same.free_symbols:
+        return bool(same)
+    return not any(symbols.counterexamples(same, index) for index in range(len(symbols.names)))

@@ -1,0 +1,56 @@
+"""Convolutions match eager."""
+
+import torch
+import torch.nn.functional as F
+from sweep import sweep, variants
+from torch import nn
+
+
+class Each(nn.ModuleList):
+    """Gives each layer as many axes of the input as it takes."""
+
+    def forward(self, x):
+        views = {3: x[:, :, 0], 4: x, 5: torch.stack([x, -x, x * 2], 2)}
+        return [layer(views[layer.weight.ndim]) for layer in self], self[0](x[0])
+
+
+IMAGES = ((1, 2, 3), 4, (7, 8, 10), (7, 9, 12))
+
+
+@variants(torch.float16, torch.bfloat16)
+def test_plain(dtype, dynamic):
+    layers = [
+        nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0)),
+        nn.Conv2d(4, 8, 3, groups=4, dilation=2, bias=False),
+        nn.Conv2d(4, 2, (2, 4), padding="same", dilation=(3, 1)),
+        nn.Conv2d(4, 2, 3, stride=2, dilation=2, padding=1),
+        nn.Conv2d(4, 2, 1, padding=2),
+        nn.Conv1d(4, 6, 3, 2, padding="valid", groups=2),
+        nn.Conv3d(4, 2, 2, (1, 2, 2), 1),
+    ]
+    sweep(Each(layers).to(dtype), IMAGES, dtype=dtype, dynamic=dynamic)
+
+
+@variants(torch.float16, torch.bfloat16)
+def test_transposed(dtype, dynamic):
+    layers = [
+        nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1),
+        nn.ConvTranspose2d(4, 6, 3, (3, 2), (1, 0), output_padding=(2, 1), groups=2),
+        nn.ConvTranspose2d(4, 2, 2, 2, dilation=(2, 3), bias=False),
+        nn.ConvTranspose1d(4, 4, 4, 2, 1, groups=4),
+        nn.ConvTranspose3d(4, 2, 2, 2),
+    ]
+    sweep(Each(layers).to(dtype), IMAGES, dtype=dtype, dynamic=dynamic)
+
+
+@variants(torch.float16)
+def test_weights_that_are_inputs(dtype, dynamic):
+    def function(x, weight, bias):
+        return (
+            F.conv2d(x, weight, bias, padding=1),
+            F.conv1d(x[:, :, 0], weight[:, :2, 0], groups=2),
+            F.conv_transpose2d(x, weight, bias, 2),
+            torch.convolution(x, weight, None, [2], [1], [1], True, [1], 1),
+        )
+
+    sweep(function, IMAGES, (4, 4, 3, 2), (4,), dtype=dtype, dynamic=dynamic)

@@ -1,0 +1,23 @@
+"""Products and distances match eager."""
+
+import torch
+import torch.nn.functional as F
+from sweep import sweep, variants
+
+
+@variants()
+def test_products(dtype, dynamic):
+    def function(a, b, weight):
+        return (
+            torch.einsum("bik,bjk->bij", a, b),
+            torch.einsum("bik,okl,bjl->oij", a, weight, b),
+            torch.einsum("...k,okk->o...", a, weight),
+            torch.outer(a[0, :, 0], b[0, :, 0]),
+            torch.tensordot(a, weight, ([2], [1])),
+            F.bilinear(a, a.sin(), weight, weight[:, 0, 0]),
+            *(torch.cdist(a, b, p) for p in (0, 1, 2, 3, torch.inf)),
+        )
+
+    batch = (1, 2, 3)
+    shapes = (batch, (1, 3, 5), 4), (batch, (1, 5, 6), 4), (3, 4, 4)
+    sweep(function, *shapes, dtype=dtype, dynamic=dynamic)
