@@ -9,7 +9,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.network.network import Network
-from trtcompile.network.size import Dim
+from trtcompile.network.size import Dim, Size
+from trtcompile.network.tensor import HALF_TYPES, Tensor
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -26,6 +27,11 @@ class Result:
     dtype: torch.dtype
     shape: tuple[Dim, ...]
 
+    @property
+    def precise_dtype(self) -> torch.dtype:
+        """The type that eager computes this result in."""
+        return torch.float32 if self.dtype in HALF_TYPES else self.dtype
+
 
 def converter(*ops: OpOverload | OpOverloadPacket) -> Callable[[Converter], Converter]:
     """Registers a function as the converter of these operators, in place of any before it.
@@ -38,6 +44,28 @@ def converter(*ops: OpOverload | OpOverloadPacket) -> Callable[[Converter], Conv
     def register(function: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(overloads, function))
         return function
+
+    return register
+
+
+def elementwise(
+    *ops: OpOverload | OpOverloadPacket, precise: bool = True
+) -> Callable[[Converter], Converter]:
+    """Registers a formula whose positional arguments, numbers too, arrive as tensors of one type.
+
+    That is the result's type, or with `precise` the one that eager computes it in.
+    """
+
+    def register(formula: Converter) -> Converter:
+        def convert(*args: Any, out: Result, **kwargs: Any) -> Tensor:
+            dtype = out.precise_dtype if precise else out.dtype
+            is_operand = Tensor | Size | int | float
+            operands = (out.net.tensor(x, dtype) if isinstance(x, is_operand) else x for x in args)
+            return formula(*operands, **kwargs).to(out.dtype)
+
+        convert.__module__ = formula.__module__
+        converter(*ops)(convert)
+        return formula
 
     return register
 

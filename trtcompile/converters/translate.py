@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
+from trtcompile.converters.bytes import BYTE_TYPES, Bytes, narrow, widen, widened
 from trtcompile.converters.registry import CONVERTERS, Result
 from trtcompile.errors import Unsupported
 from trtcompile.library import checked
@@ -62,39 +64,52 @@ def _convert(net: Network, node: fx.Node, values: Values) -> Any:
     if node.target is operator.getitem:
         return args[0][args[1]]
     fake = nodes.tensors(node)[0]
-    out = Result(net, fake.dtype, _shape(net, fake))
-    if fake is node.meta["val"] and 0 in out.shape:
-        return net.constant(torch.empty(0, dtype=out.dtype, device="cpu")).reshape(out.shape)
+    if all(0 in _shape(net, x) for x in nodes.tensors(node)):
+        return pytree.tree_map_only(torch.Tensor, lambda x: _empty(net, x), node.meta["val"])
     kwargs: Any = {
         key: fx.node.map_aggregate(value, resolve)
         for key, value in node.kwargs.items()
         if key not in _IGNORED
     }
-    function = CONVERTERS[node.target]  # type: ignore[index]
+    op: Any = node.target
+    function, dtype = CONVERTERS[op], fake.dtype
+    if nodes.is_core(node):
+        args, dtype = widen(op, args), widened(dtype)
     if "out" in inspect.signature(function).parameters:
-        kwargs["out"] = out
+        kwargs["out"] = Result(net, dtype, _shape(net, fake))
     return _conform(net, node, function(*args, **kwargs))
 
 
 def _conform(net: Network, node: fx.Node, result: Any) -> Any:
-    fake = node.meta["val"]
-    if isinstance(fake, torch.Tensor):
-        return _check(net, result, fake)
+    def conform(value: Any, fake: torch.Tensor) -> Tensor:
+        shape = _shape(net, fake)
+        if fake.dtype in BYTE_TYPES and getattr(value, "dtype", None) == torch.int32:
+            return narrow(node.target, _check(value, torch.int32, shape), fake.dtype)  # type: ignore[arg-type]
+        return _check(value, fake.dtype, shape)
+
+    fakes = node.meta["val"]
+    if isinstance(fakes, torch.Tensor):
+        return conform(result, fakes)
     used = nodes.used_outputs(node)
     if any(index >= len(result) or result[index] is None for index in used):
         raise Unsupported("an auxiliary result is used")
-    return {index: _check(net, result[index], fake[index]) for index in used}
+    return {index: conform(result[index], fakes[index]) for index in used}
 
 
-def _check(net: Network, result: Any, fake: torch.Tensor) -> Tensor:
-    shape = _shape(net, fake)
-    if isinstance(result, Tensor) and (result.dtype, result.ndim) == (fake.dtype, fake.ndim):
-        if result.value is not None and result.shape == shape:
+def _check(result: Any, dtype: torch.dtype, shape: tuple[Dim, ...]) -> Tensor:
+    if isinstance(result, Tensor) and (result.dtype, result.ndim) == (dtype, len(shape)):
+        if result.is_pending and result.shape == shape:
             return result
         actual = zip(result.trt.shape, shape, strict=True)
         if all(a in (-1, b) or not isinstance(b, int) for a, b in actual):
-            return Tensor(net, result.trt, result.dtype, shape)
-    raise Unsupported(f"its converter gave {result} for Tensor({fake.dtype}, {shape})")
+            return Tensor(result.net, result.trt, dtype, shape, result.value)
+    raise Unsupported(f"its converter gave {result} for Tensor({dtype}, {shape})")
+
+
+def _empty(net: Network, fake: torch.Tensor) -> Tensor:
+    nothing = torch.empty(0, dtype=widened(fake.dtype), device="cpu")
+    wide = net.constant(nothing).reshape(_shape(net, fake))
+    return Bytes(wide, fake.dtype) if fake.dtype in BYTE_TYPES else wide
 
 
 def _shape(net: Network, fake: torch.Tensor) -> tuple[Dim, ...]:

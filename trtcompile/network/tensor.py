@@ -54,6 +54,15 @@ class Tensor:
         return self._handle
 
     @property
+    def is_pending(self) -> bool:
+        """Whether no layer has needed it yet, so that it has none of its own."""
+        return self._handle is None
+
+    def number(self) -> float | None:
+        """The value of a 0-d constant."""
+        return None if self.value is None or self.ndim else self.value.item()
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -79,6 +88,8 @@ class Tensor:
             return self.net.constant(self.value.to(dtype))
         if dtype not in TRT_DTYPES:
             raise Unsupported(f"TensorRT has no {dtype}")
+        if dtype == torch.bool:  # TensorRT does not say what its cast makes of 0.5 or NaN
+            return self != 0
         return self.net.layer("cast", self, TRT_DTYPES[dtype], shape=self.shape)
 
     def floating(self) -> Tensor:
@@ -127,6 +138,18 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return self.unary("NEG")
 
+    def __abs__(self) -> Tensor:
+        return self.unary("ABS")
+
+    def isnan(self) -> Tensor:
+        return self.unary("ISNAN") if self.dtype.is_floating_point else self._never()
+
+    def isinf(self) -> Tensor:
+        return self.unary("ISINF") if self.dtype.is_floating_point else self._never()
+
+    def _never(self) -> Tensor:
+        return self.net.tensor(False, torch.bool).expand(self.shape)
+
     def __invert__(self) -> Tensor:
         return self.unary("NOT")
 
@@ -148,6 +171,10 @@ class Tensor:
         if not self.ndim or not axes:
             return self
         kept = [1 if i in axes else n for i, n in enumerate(self.shape) if keepdim or i not in axes]
+        if 0 in self.shape:
+            limits = (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype)
+            neutral = {"SUM": 0, "PROD": 1, "AVG": math.nan, "MAX": limits.min, "MIN": limits.max}
+            return self.net.tensor(neutral[name], self.dtype).expand(kept)
         kind = getattr(trt.ReduceOperation, name)
         return self.net.layer("reduce", self, kind, axis_mask(axes), keepdim, shape=kept)
 
@@ -179,6 +206,10 @@ class Tensor:
     def unsqueeze(self, dim: int) -> Tensor:
         axis = dim % (self.ndim + 1)
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def along(self, dim: int, rank: int) -> Tensor:
+        """A vector laid along one axis, so that it broadcasts over the others."""
+        return self.reshape(replace([1] * rank, dim % rank, self.shape[0]))
 
     def permute(self, dims: Sequence[int]) -> Tensor:
         order = [self.axis(dim) for dim in dims]

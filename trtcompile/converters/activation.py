@@ -1,0 +1,86 @@
+"""Activations. The common ones are native layers in the tensor's own type, so that they fuse."""
+
+from trtcompile.converters.pointwise import clamp
+from trtcompile.converters.registry import aten, converter, elementwise, prims
+from trtcompile.converters.transcendental import expm1, log1p
+from trtcompile.network.tensor import Tensor, where
+
+
+@converter(aten.relu)
+def relu(x: Tensor) -> Tensor:
+    return x.activation("RELU")
+
+
+@converter(aten.sigmoid)
+def sigmoid(x: Tensor) -> Tensor:
+    return x.floating().activation("SIGMOID")
+
+
+@converter(aten.tanh, prims.tanh)
+def tanh(x: Tensor) -> Tensor:
+    return x.floating().activation("TANH")
+
+
+@converter(aten.gelu)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return x.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF")
+
+
+@converter(aten.silu)
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+@converter(aten.hardtanh)
+def hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    if x.dtype.is_floating_point and low < high:
+        return x.activation("CLIP", alpha=low, beta=high)
+    return clamp(x, x.net.tensor(low, x.dtype), x.net.tensor(high, x.dtype))
+
+
+@converter(aten.relu6)
+def relu6(x: Tensor) -> Tensor:
+    return hardtanh(x, 0, 6)
+
+
+@converter(aten.hardsigmoid)
+def hardsigmoid(x: Tensor) -> Tensor:
+    return x.activation("HARD_SIGMOID", alpha=1 / 6, beta=0.5)
+
+
+@converter(aten.hardswish)
+def hardswish(x: Tensor) -> Tensor:
+    return x * hardsigmoid(x)
+
+
+@converter(aten.leaky_relu)
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    return x.activation("LEAKY_RELU", alpha=slope)
+
+
+@converter(aten.prelu)
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    slopes = weight.reshape([weight.numel() if axis == 1 else 1 for axis in range(x.ndim)])
+    return where(x > 0, x, x * slopes)
+
+
+@converter(aten.elu)
+def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    y = x.precise()
+    return where(y > 0, y * scale, expm1(y * input_scale) * (alpha * scale)).to(x.dtype)
+
+
+@converter(aten.softplus)
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    y = x.precise() * beta  # TensorRT's own has no threshold, and overflows
+    return where(y > threshold, x, (log1p(y.unary("EXP")) / beta).to(x.dtype))
+
+
+@elementwise(aten.mish)
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
+
+
+@elementwise(aten.log_sigmoid)
+def log_sigmoid(x: Tensor) -> Tensor:
+    return -softplus(-x)
