@@ -6,5 +6,8 @@ from typing import Any
 import torch
 
 
+# Unlike torch.compiler.disable, this imports Dynamo only when called, and wraps only once.
+@torch._disable_dynamo
 def call_while_tracing(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return torch.compiler.disable(forward)(*args, **kwargs)
+    """Breaks the caller's graph: pins and profiles are then looked up at each call, not traced."""
+    return forward(*args, **kwargs)

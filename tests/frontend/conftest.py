@@ -1,0 +1,3 @@
+"""Fixtures for the tests of the frontends."""
+
+from backend_harness import watch  # noqa: F401

@@ -1,0 +1,123 @@
+"""What the user asked of `torch.compile`: its options, and the call that is in progress.
+
+A graph's inputs say little about that call. Dynamo drops and reorders arguments, and may trace a
+decorator, a submodule or the rest of a function instead. So the call is read from the stack.
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from trtcompile.errors import TrtCompileError
+from trtcompile.frontend.declaration import Declaration, normalize
+from trtcompile.options import Options
+from trtcompile.profiles.input import Input
+from trtcompile.profiles.pinning import DYNAMO_ENTRY, PINS
+from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
+
+
+class Request:
+    def __init__(self, options: Mapping[str, Any], mode: str | None) -> None:
+        if mode is not None:
+            raise TrtCompileError(f"mode={mode!r} is a setting of Inductor. Use options= instead.")
+        given = dict(options)
+        self._declared = normalize(given.pop("inputs", None), given.pop("kwarg_inputs", None))
+        if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(self._declared)):
+            raise TrtCompileError(
+                "Under torch.compile, inputs cannot hold tensors, since torch compares options "
+                "with ==. Write Input(x.shape, dtype=x.dtype), or None to leave one undeclared."
+            )
+        self.options = Options.parse(given)
+        self._default_pin = AUTO if self.options.auto_select_profiles else 0
+
+    def pin(self) -> int:
+        """The declared profile that the object being called is pinned to, or AUTO."""
+        if pins := PINS.get():
+            return pins.get(_entry().get("self"), self._default_pin)
+        return self._default_pin
+
+    def callee(self) -> tuple[str, tuple[str, int]]:
+        """The name of what is being called, and the file and line that define it."""
+        callee = _callee(_entry().get("fn"))
+        function = inspect.unwrap(getattr(callee, "forward", callee))
+        code = getattr(function, "__code__", None)
+        name = getattr(callee, "__name__", type(callee).__name__)
+        return name, (code.co_filename, code.co_firstlineno) if code else (name, 0)
+
+    def match(self) -> tuple[ProfileTable, list[Any]]:
+        """The declared inputs that this call passes, and their values."""
+        if not any(self._declared) or not (entry := _entry()):
+            return ProfileTable((None,), ()), []
+        signature, (inputs, kwarg_inputs) = _signature(_callee(entry["fn"])), self._declared
+        if next(iter(signature.parameters), None) == "self":  # a decorated method
+            inputs = (None, *inputs)
+        try:
+            declared = _bind(signature, inputs, kwarg_inputs)
+        except TypeError as error:
+            raise TrtCompileError(
+                f"The inputs do not fit the parameters {signature}: {error}."
+            ) from None
+        passed = _bind(signature, entry["args"], entry["kwargs"])
+        table = Declaration((), {}, declared, 0).table()
+        leaves = pytree.tree_leaves_with_path(declared)
+        values = [_lookup(passed, path) for path, leaf in leaves if isinstance(leaf, Input)]
+        specs = tuple(spec for spec, x in zip(table.inputs, values, strict=True) if x is not None)
+        return dataclasses.replace(table, inputs=specs), [x for x in values if x is not None]
+
+    def specs_by_id(self) -> dict[int, InputSpec]:
+        """The declaration of each of this call's tensors that has one."""
+        table, values = self.match()
+        return dict(zip(map(id, values), table.inputs, strict=True))
+
+    def check(self, pin: int) -> None:
+        """Raises what a module from `trtcompile.compile` would raise for this call's inputs."""
+        table, values = self.match()
+        meta = torch.device("meta")  # a declaration names no device
+        table.selector(meta)(
+            [torch.empty_like(x, device=meta) if torch.is_tensor(x) else x for x in values], pin
+        )
+
+
+def _entry() -> Mapping[str, Any]:
+    """The variables of the innermost call of something that `torch.compile` returned."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != DYNAMO_ENTRY:
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _callee(function: Any) -> Any:
+    """The module or function that the user compiled, from what Dynamo calls for it."""
+    if not inspect.ismethod(function):
+        function = getattr(function, "__wrapped__", function)  # Dynamo wraps torch's own callables
+    if getattr(function, "__name__", None) in ("_call_impl", "_wrapped_call_impl"):
+        return function.__self__
+    return function
+
+
+def _signature(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    except ValueError:  # a builtin
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    named = {}
+    for name, value in signature.bind_partial(*args, **kwargs).arguments.items():
+        is_kwargs = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        named |= value if is_kwargs else {name: value}
+    return named
+
+
+def _lookup(arguments: dict[str, Any], path: Any) -> Any:
+    try:
+        return pytree.key_get(arguments, path)
+    except (LookupError, AttributeError, TypeError):
+        return None

@@ -1,0 +1,121 @@
+"""Keeps what was built for each set of weights, for as long as those live and stay the same."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trtcompile.errors import TrtCompileError
+from trtcompile.profiles.pinning import Profiled
+
+_ADDRESS, _VERSION = torch._C.TensorBase.data_ptr, operator.attrgetter("_version")
+_CACHES: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+
+
+def refresh(module: nn.Module | None = None) -> None:
+    """Makes `torch.compile`d code read the weights of `module`, or of every module, again.
+
+    Call it after an edit that torch does not record, such as one through `.data`.
+    """
+    if not isinstance(module, nn.Module | None) or isinstance(module, Profiled):
+        raise TrtCompileError(
+            f"refresh() takes a module that runs under torch.compile, or nothing, but got a "
+            f"{type(module).__name__}. For what trtcompile.compile() returned, compile again."
+        )
+    tensors = () if module is None else itertools.chain(module.parameters(), module.buffers())
+    storages = {id(x.untyped_storage()) for x in tensors if x.layout is torch.strided}
+    for cache in list(_CACHES):
+        for addresses, entry in list(cache.entries.items()):
+            if module is None or any(id(ref()) in storages for ref in entry.storages):
+                cache.drop(addresses)
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function from a call's arguments to those at `indices`."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+class Entry(NamedTuple):
+    built: Any
+    addresses: tuple[int, ...]
+    versions: tuple[int, ...]
+    #: Each drops the entry when its storage dies, before the address can mean other weights.
+    storages: list[weakref.ref]
+
+
+class WeightCache:
+    """For one graph. Knows weights by address and version, and so keeps none of them alive."""
+
+    def __init__(self, indices: Sequence[int], values: Sequence[Any]) -> None:
+        #: Where the weights are among the graph's arguments.
+        self.indices = list(indices)
+        self.entries: dict[tuple[int, ...], Entry] = {}
+        # Dynamo's guards tell inference tensors, which have no version, from the others.
+        self._versioned = [index for index in indices if not values[index].is_inference()]
+        self._pick, self._pick_versioned = picker(indices), picker(self._versioned)
+        self._by_first_weight: dict[int, Entry] = {}
+        self._latest: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        _CACHES.add(self)
+
+    def guess(self, values: Sequence[Any]) -> Entry | None:
+        """The likely entry, from a look at one weight."""
+        return self._by_first_weight.get(values[self.indices[0]].data_ptr() if self.indices else 0)
+
+    def confirm(self, entry: Entry, values: Sequence[Any]) -> bool:
+        return self._addresses(values) == entry.addresses and (
+            self._versions(values) == entry.versions
+        )
+
+    def find(self, values: Sequence[Any]) -> Entry | None:
+        entry = self.entries.get(self._addresses(values))
+        return entry if entry and entry.versions == self._versions(values) else None
+
+    def add(self, built: Any, values: Sequence[Any]) -> Entry:
+        addresses, versions = self._latest = self._addresses(values), self._versions(values)
+        cache = weakref.ref(self)
+
+        def expire(_: Any) -> None:
+            if alive := cache():
+                alive.drop(addresses)
+
+        storages = [weakref.ref(x.untyped_storage(), expire) for x in self._pick(values)]
+        entry = Entry(built, addresses, versions, storages)
+        self.entries[addresses] = self._by_first_weight[next(iter(addresses), 0)] = entry
+        return entry
+
+    def drop(self, addresses: tuple[int, ...]) -> None:
+        entry, first = self.entries.pop(addresses, None), next(iter(addresses), 0)
+        if entry and self._by_first_weight.get(first) is entry:
+            del self._by_first_weight[first]
+
+    def drop_stale(self, values: Sequence[Any]) -> None:
+        self.drop(self._addresses(values))
+
+    def restless(self, values: Sequence[Any]) -> set[int]:
+        """The buffers that have changed since a build while no parameter has: they are state."""
+        now = self._addresses(values), self._versions(values)
+        earlier = [(entry.addresses, entry.versions) for entry in list(self.entries.values())]
+        for then in earlier + ([self._latest] if self._latest else []):
+            changed = {
+                index
+                for indices, old, new in zip(
+                    (self.indices, self._versioned), then, now, strict=True
+                )
+                for index, a, b in zip(indices, old, new, strict=True)
+                if a != b
+            }
+            if changed and not any(isinstance(values[i], nn.Parameter) for i in changed):
+                return changed
+        return set()
+
+    def _addresses(self, values: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(_ADDRESS, self._pick(values)))
+
+    def _versions(self, values: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(_VERSION, self._pick_versioned(values)))
