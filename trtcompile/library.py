@@ -28,6 +28,13 @@ trt = _import_tensorrt()
 IS_RTX = hasattr(trt, "ComputeCapability")
 VERSION = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
 
+#: The targets that can be named, as in "8.6". Standard TensorRT builds for the GPU at hand.
+COMPUTE_CAPABILITIES = {
+    f"{name[2:-1]}.{name[-1]}" if name.startswith("SM") else name.lower(): member
+    for name, member in (trt.ComputeCapability.__members__ if IS_RTX else {}).items()
+    if name != "NONE"
+}
+
 TRT_DTYPES = {
     torch.float32: trt.float32,
     torch.float16: trt.float16,

@@ -12,8 +12,15 @@ from typing import Any, Literal
 import torch
 
 from trtcompile.errors import TrtCompileError
+from trtcompile.library import COMPUTE_CAPABILITIES, VERSION
 
 Verbosity = Literal["none", "layer_names_only", "detailed"]
+
+#: The options that no engine depends on, which `load` also takes.
+RUNTIME_OPTIONS = frozenset(
+    {"runtime", "cuda_graphs", "max_cuda_graphs", "specialize_kernels", "auto_select_profiles"}
+    | {"cache", "cache_dir"}
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ class Options:
             if (value := getattr(self, name)) is not None and not low <= value <= (high or value):
                 allowed = f"in {low}..{high}" if high else f"at least {low}"
                 raise TrtCompileError(f"Option {name} must be {allowed}, not {value}.")
+        object.__setattr__(self, "compute_capabilities", _targets(self.compute_capabilities))
         names = frozenset(_op_name(op) for op in self.torch_executed_ops)
         object.__setattr__(self, "torch_executed_ops", names)
         if self.require_full_compilation and names:
@@ -95,6 +103,19 @@ def _describe(kind: Any) -> str:
         return " or ".join(map(_describe, arguments))
     names = {Collection: "a collection", type(None): "None", os.PathLike: "a path"}
     return names.get(origin or kind) or kind.__name__
+
+
+def _targets(given: Collection[Any]) -> tuple[str, ...]:
+    for name in given:
+        if not isinstance(name, str) or name not in COMPUTE_CAPABILITIES:
+            known = ", ".join(map(repr, COMPUTE_CAPABILITIES)) or "only the GPU that it runs on"
+            raise TrtCompileError(
+                f"compute_capabilities holds {name!r}, but {VERSION} builds for {known}. "
+                "Leave the option out for the default targets."
+            )
+    if "current" in given and (len(set(given)) > 1 or not torch.cuda.is_available()):
+        raise TrtCompileError("The compute capability 'current' needs a GPU, and must stand alone.")
+    return tuple(sorted(set(given)))
 
 
 def _op_name(op: Any) -> str:
