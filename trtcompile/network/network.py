@@ -49,7 +49,7 @@ class Network:
         self.size_inputs: list[sympy.Expr] = []
         #: By layer name. TensorRT borrows this memory until the build ends.
         self.weights: dict[str, list[torch.Tensor]] = {}
-        #: Every call made on the definition, as text.
+        #: Every call made on the definition, as text, less the metadata.
         self.journal: list[str] = []
         #: The name and metadata of the layers to come.
         self.scope, self.metadata = "input", ""
@@ -218,7 +218,7 @@ class Network:
             layer.get_output(index).name = f"{name}:{index}"
         if held:
             self.weights[name] = held
-        self.journal.append(f"{name} {described} {list(extra)} {list(attributes)} {self.metadata}")
+        self.journal.append(f"{name} {described} {list(extra)} {list(attributes)}")
         return layer
 
     def _on_host(self, value: torch.Tensor) -> torch.Tensor:
