@@ -44,8 +44,8 @@ class Report:
         console = Console(file=(text := io.StringIO()), width=200, markup=False, emoji=False)
         console.print(
             f"{sum(engine.num_ops for engine in self.engines)} ops in {len(self.engines)} "
-            f"engine(s), {len(self.fallbacks)} in PyTorch. "
-            f"Runtime: {self.runtime} ({self.runtime_reason})."
+            f"engine(s), {len(self.fallbacks)} in PyTorch."
+            + (f" Runtime: {self.runtime} ({self.runtime_reason})." if self.runtime else "")
         )
         for engine in self.engines:
             console.print(_engine_table(engine))
