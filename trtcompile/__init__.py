@@ -9,7 +9,9 @@ from trtcompile.profiles.pinning import optimization_profile
 
 if TYPE_CHECKING:
     from trtcompile.converters.registry import converter
+    from trtcompile.frontend.backend import refresh
     from trtcompile.frontend.compile import compile
+    from trtcompile.storage.saved import load, save
 
 __version__ = "0.1.0"
 
@@ -21,14 +23,19 @@ __all__ = [
     "Unsupported",
     "compile",
     "converter",
+    "load",
     "optimization_profile",
+    "refresh",
+    "save",
 ]
 
 # Imported on first use, so that a program that only runs saved models never loads the compiler.
 _LAZY = {
     "compile": "frontend.compile",
     "converter": "converters.registry",
+    "load": "storage.saved",
     "refresh": "frontend.backend",
+    "save": "storage.saved",
 }
 
 

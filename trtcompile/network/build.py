@@ -1,22 +1,41 @@
-"""Builds a network into a serialized engine."""
+"""Builds a network into a serialized engine, unless the cache has that engine."""
 
+import contextlib
+import logging
+import os
+import re
+import time
 from typing import Any
 
 import torch
+import xxhash
 
+from trtcompile import __version__
 from trtcompile.errors import TensorRTError
-from trtcompile.library import checked, trt
+from trtcompile.library import COMPUTE_CAPABILITIES, IS_RTX, checked, trt
 from trtcompile.network.network import Network
-from trtcompile.options import Options
+from trtcompile.options import RUNTIME_OPTIONS, Options
+from trtcompile.storage.cache import Cache, key
+from trtcompile.storage.container import tensor_bytes
+
+log = logging.getLogger(__name__)
+
+#: In the journal: a NumPy array, whose text is abridged, or an object that shows only its address.
+_OPAQUE = re.compile(r"\barray\(| at 0x")
 
 
 def build(net: Network, options: Options) -> bytes:
-    with checked("build the engine"):
-        config = _configure(net, options)
-        plan = net.builder.build_serialized_network(net.definition, config)
-    if plan is None:
-        raise TensorRTError("TensorRT could not build the engine, and logged no reason.")
-    return bytes(plan)
+    cache = Cache.of(options)
+    name = cache and _key(net, options)
+    if cache and name and (plan := cache.get(name)):
+        log.info("Found the engine in %s", cache.folder / name)
+        return plan
+    start = time.perf_counter()
+    plan = _build(net, options, cache)
+    log.info("Built an engine in %.1f s", time.perf_counter() - start)
+    if cache and name:
+        cache.put(name, plan)
+    return plan
 
 
 def allows_tf32(net: Network) -> bool:
@@ -34,6 +53,65 @@ def allows_tf32(net: Network) -> bool:
     return bool(flags) and all(flag == "tf32" for flag in flags)
 
 
+def _key(net: Network, options: Options) -> str | None:
+    """Covers all that the builder is given, and so whatever any converter did.
+
+    There is none if a converter went around `Network.layer`, or gave it opaque arguments.
+    """
+    layers = [net.definition.get_layer(i) for i in range(net.definition.num_layers)]
+    journal = "\n".join(net.journal)
+    # TensorRT adds two layers for an attention, and names them itself.
+    named = {x.name for x in layers if not x.type.name.startswith("ATTENTION_")}
+    if _OPAQUE.search(journal) or not named <= {line.partition(" [")[0] for line in net.journal}:
+        log.info("Not caching an engine whose converters call TensorRT directly")
+        return None
+    digest = xxhash.xxh128(journal.encode())
+    for held in net.weights.values():
+        for weights in held:
+            digest.update(tensor_bytes(weights))
+    settings = {
+        name: sorted(value) if isinstance(value, frozenset) else value
+        for name, value in vars(options).items()
+        if name not in RUNTIME_OPTIONS
+    }
+    # Source lines reach only a detailed plan, so others survive edits that move the model's code.
+    sources = [x.metadata for x in layers] if options.profiling_verbosity == "detailed" else None
+    tf32 = allows_tf32(net), os.environ.get("NVIDIA_TF32_OVERRIDE")
+    network = digest.hexdigest(), len(layers), net.symbols.names, sources
+    return key("engine", network, settings, tf32, __version__, _gpu())
+
+
+def _gpu() -> str | None:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def _build(net: Network, options: Options, cache: Cache | None) -> bytes:
+    # RTX times no kernels. For standard TensorRT, the timings of one build speed up the next.
+    timed = None if IS_RTX else cache
+    with checked("build the engine"):
+        config = _configure(net, options)
+        if timed:
+            timings = _attach_timings(config, timed.get(name := key("timing", _gpu())))
+        plan = net.builder.build_serialized_network(net.definition, config)
+    if plan is None:
+        raise TensorRTError("TensorRT could not build the engine, and logged no reason.")
+    if timed and (measured := config.get_timing_cache().serialize()) is not None:
+        timed.put(name, bytes(measured))
+        del timings  # which had to outlive the build
+    return bytes(plan)
+
+
+def _attach_timings(config: Any, saved: bytes | None) -> Any:
+    """Starts afresh if TensorRT refuses the saved ones, as it does after a change of CUDA."""
+    with contextlib.suppress(TensorRTError), checked("read the timing cache"):
+        timings = config.create_timing_cache(saved or b"")
+        if timings is not None and config.set_timing_cache(timings, False):
+            return timings
+    timings = config.create_timing_cache(b"")
+    config.set_timing_cache(timings, False)
+    return timings
+
+
 def _configure(net: Network, options: Options) -> Any:
     config = net.builder.create_builder_config()
     config.profiling_verbosity = getattr(
@@ -45,6 +123,11 @@ def _configure(net: Network, options: Options) -> Any:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_size)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level
+    if options.compute_capabilities:
+        config.num_compute_capabilities = len(options.compute_capabilities)
+        for index, target in enumerate(options.compute_capabilities):
+            if not config.set_compute_capability(COMPUTE_CAPABILITIES[target], index):
+                raise TensorRTError(f"TensorRT refused the compute capability {target}.")
     for index in range(len(net.symbols.names)):
         profile = net.builder.create_optimization_profile()
         for spec in net.inputs:

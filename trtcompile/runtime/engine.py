@@ -23,7 +23,7 @@ class Engine(Profiled):
         #: The serialized TensorRT engine.
         self.plan = plan
         self._spec, self._table, self._evaluate = spec, spec.table, evaluate
-        self._kernels = b""
+        self._kernels = b""  # those that came in a saved file
         self._pin = AUTO if placement.options.auto_select_profiles else 0
         self._place(placement)
 
@@ -87,6 +87,10 @@ class Engine(Profiled):
             executor.run(inputs, profile)
             executor.run(inputs, profile)  # captures the CUDA graph
         executor.last_profile = last_profile
+        self._placement.cache_kernels(executor)
+
+    def _compiled_kernels(self) -> bytes:
+        return (self._executor and self._executor.kernels()) or self._kernels
 
     def _place(self, placement: Placement) -> None:
         self._placement = placement

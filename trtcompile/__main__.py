@@ -1,0 +1,7 @@
+"""`python -m trtcompile`"""
+
+import sys
+
+from trtcompile.cli import main
+
+sys.exit(main())
