@@ -110,6 +110,9 @@ class CompiledModule(Profiled):
 
     def _check_unshared(self, inputs: Sequence[Any]) -> None:
         specs = self._table.inputs
+        storages = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)]
+        if len(set(storages)) == len(storages):
+            return  # spares a model with many caches the comparison of every pair
         for written in self._program.mutated_inputs:
             for index, other in enumerate(inputs):
                 if index != written and specs[index].dtype and _overlap(inputs[written], other):
