@@ -184,3 +184,23 @@ def test_dynamo_never_traces_the_insides_of_a_compiled_module(watch):
     for n in (5, 10, 1):
         watch.check(outer, net, rows(n))
     assert not graphs
+
+
+def test_a_failed_rebuild_leaves_the_earlier_engine_in_service(watch, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("no room")
+
+    model = Net()
+    fast = lazy(model, dynamic=True, require_full_compilation=True)
+    watch.check(fast, model, rows(3))
+    monkeypatch.setattr("trtcompile.frontend.backend.build.compile_declared", fail)
+    with pytest.raises(TrtCompileError, match="no room"):
+        fast(rows(100))
+    watch.check(fast, model, rows(5))
+
+
+@pytest.mark.gpu
+def test_a_graph_with_inputs_on_two_devices_runs_in_torch(watch):
+    x, scale = rows(3), torch.tensor(2.0)
+    with pytest.warns(TrtCompileWarning, match="one device"):
+        assert_close(lazy(lambda x, scale: x * scale)(x, scale), x * scale)

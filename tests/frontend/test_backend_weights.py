@@ -114,3 +114,13 @@ def test_batch_norm_updates_the_models_own_statistics(watch):
     for training in (False, True, True, False):
         watch.check(fast.train(training), eager.train(training), rows(5))
         assert_close(model.state_dict(), eager.state_dict())
+    for module in (model, eager):  # also when PyTorch updates them, and records nothing
+        module.train()(torch.arange(8.0, device=DEVICE).view(2, 4))
+    watch.check(fast.eval(), eager.eval(), rows(5))
+
+
+def test_a_model_that_is_converted_after_its_first_call(watch):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.ReLU()).to(DEVICE)
+    fast = lazy(model)
+    for dtype in (torch.float32, torch.float16):
+        watch.check(fast, model.to(dtype), torch.arange(5, device=DEVICE))

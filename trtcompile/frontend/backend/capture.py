@@ -65,7 +65,7 @@ class Capture:
         devices = {x.device for x in tensors} or {x.device for x in results(module)}
         self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
         #: Why no engine can stand in for the graph, if none can.
-        self.obstacle = _obstacle(tensors)
+        self.obstacle = _obstacle(tensors, self.device)
 
     def module(self, inputs: Sequence[int], weights: Mapping[int, torch.Tensor]) -> nn.Module:
         """The graph as a module that takes the arguments at `inputs` and owns the others."""
@@ -159,8 +159,10 @@ def _resolve(source: Any) -> Any:
         return None
 
 
-def _obstacle(tensors: Sequence[torch.Tensor]) -> str:
+def _obstacle(tensors: Sequence[torch.Tensor], device: torch.device) -> str:
     for x in tensors:
         if type(x) not in (torch.Tensor, nn.Parameter) or x.layout is not torch.strided:
             return f"Engines take plain dense tensors, not a {type(x).__name__} ({x.layout})."
+        if x.device != device:
+            return f"Its inputs are on {device} and on {x.device}. Put them on one device."
     return ""

@@ -7,7 +7,7 @@ decorator, a submodule or the rest of a function instead. So the call is read fr
 import dataclasses
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -49,6 +49,12 @@ class Request:
         code = getattr(function, "__code__", None)
         name = getattr(callee, "__name__", type(callee).__name__)
         return name, (code.co_filename, code.co_firstlineno) if code else (name, 0)
+
+    def modules(self) -> Iterator[nn.Module]:
+        """The module being called and its parts, if it or one of its methods was compiled."""
+        callee = _callee(_entry().get("fn"))
+        owner = getattr(callee, "__self__", callee)
+        return owner.modules() if isinstance(owner, nn.Module) else iter(())
 
     def match(self) -> tuple[ProfileTable, list[Any]]:
         """The declared inputs that this call passes, and their values."""

@@ -103,7 +103,8 @@ class Runner:
             self._cache = WeightCache(self._cache.indices, values)
             self._ranges.grow(values)
         self._announce(values, outgrown=entry is not None)
-        self._cache.drop_stale(values)
+        if entry is None:
+            self._cache.drop_stale(values)  # frees their engines before new ones need the memory
         state = self._cache.restless(values)
         while True:
             if state:
@@ -119,13 +120,12 @@ class Runner:
             except Exception as error:  # whatever went wrong, PyTorch can run the graph
                 log.debug("Compiling %s failed", self._name, exc_info=True)
                 self._obstacle = f"It did not compile. {type(error).__name__}: {error}"
-                self._cache = WeightCache([], values)
                 return None
             if not (state := build.state):
                 break
         if self._request.options.dryrun:
             log.warning("%s: %s", self._name, build.module.report)
-        self._cache.add(build, values)
+        self._cache.add(build, values, self._request.modules())
         return build
 
     def _covers(self, boxes: dict[int, Any], values: Sequence[Any]) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,9 @@ class Entry(NamedTuple):
     versions: tuple[int, ...]
     #: Each drops the entry when its storage dies, before the address can mean other weights.
     storages: list[weakref.ref]
+    #: Batch norm updates its statistics without raising their versions, but it does count batches.
+    counters: list[torch.Tensor]
+    counts: list[int]
 
 
 class WeightCache:
@@ -68,15 +71,17 @@ class WeightCache:
         return self._by_first_weight.get(values[self.indices[0]].data_ptr() if self.indices else 0)
 
     def confirm(self, entry: Entry, values: Sequence[Any]) -> bool:
-        return self._addresses(values) == entry.addresses and (
-            self._versions(values) == entry.versions
+        return (
+            self._addresses(values) == entry.addresses
+            and self._versions(values) == entry.versions
+            and list(map(_VERSION, entry.counters)) == entry.counts
         )
 
     def find(self, values: Sequence[Any]) -> Entry | None:
         entry = self.entries.get(self._addresses(values))
-        return entry if entry and entry.versions == self._versions(values) else None
+        return entry if entry and self.confirm(entry, values) else None
 
-    def add(self, built: Any, values: Sequence[Any]) -> Entry:
+    def add(self, built: Any, values: Sequence[Any], modules: Iterable[nn.Module]) -> None:
         addresses, versions = self._latest = self._addresses(values), self._versions(values)
         cache = weakref.ref(self)
 
@@ -85,9 +90,11 @@ class WeightCache:
                 alive.drop(addresses)
 
         storages = [weakref.ref(x.untyped_storage(), expire) for x in self._pick(values)]
-        entry = Entry(built, addresses, versions, storages)
+        frozen = set(map(id, self._pick(values)))
+        norms = (m._buffers for m in modules if id(m._buffers.get("running_mean")) in frozen)
+        counters = [x for norm in norms if (x := norm.get("num_batches_tracked")) is not None]
+        entry = Entry(built, addresses, versions, storages, counters, list(map(_VERSION, counters)))
         self.entries[addresses] = self._by_first_weight[next(iter(addresses), 0)] = entry
-        return entry
 
     def drop(self, addresses: tuple[int, ...]) -> None:
         entry, first = self.entries.pop(addresses, None), next(iter(addresses), 0)
