@@ -11,7 +11,7 @@ from trtcompile.network.size import Dim
 from trtcompile.network.tensor import HALF_TYPES, Tensor, broadcast, iota, where
 
 #: The head sizes for which TensorRT-RTX 1.6 has fused kernels.
-_FUSED_HEAD_SIZES = range(16, 257)
+_FUSED_HEAD_SIZES = range(16, 257, 8)
 
 
 @converter(aten.scaled_dot_product_attention)

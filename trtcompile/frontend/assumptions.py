@@ -4,9 +4,10 @@ A trace is made at one shape. It records guards for most of what it assumes, but
 granted that no size is 0 or 1. Where a profile breaks either kind, the trace is put to the test.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -19,7 +20,7 @@ from trtcompile.errors import ProfileError
 from trtcompile.frontend.program import Guard
 from trtcompile.frontend.samples import BadIndex, CheckedIndices, run_graph, samples
 from trtcompile.lowering import nodes
-from trtcompile.profiles.input import profile_label
+from trtcompile.profiles.input import Range, profile_label
 from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate, excludes_only_thin
 from trtcompile.profiles.table import Condition, ProfileTable
 
@@ -27,8 +28,16 @@ from trtcompile.profiles.table import Condition, ProfileTable
 _ULPS = 4
 
 
-class _Mismatch(Exception):
-    pass
+#: A profile, and sizes within it.
+Place = tuple[int, Point]
+
+
+class _Differs(Exception):
+    """The model runs, and the trace does something else."""
+
+
+class _Fails(Exception):
+    """The model itself does not run."""
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Assumptions:
     #: Runs the original model, if there is one, on flat inputs and leaves it unchanged.
     #: Returns its flat outputs, then the new values of the named buffers.
     eager: Callable[[Sequence[Any], Sequence[str]], list[Any]] | None
+    _probed: dict[tuple[int, ...], Exception | None] = field(default_factory=dict)
 
     def check(self, guards: Sequence[Guard], strict: bool) -> list[Condition]:
         """Returns the guards that calls must be checked against.
@@ -49,7 +59,7 @@ class Assumptions:
         Under `strict`, a guard that excludes part of a profile is an error instead.
         """
         symbols, conditions = self.symbols, []
-        doubts = [(profile, point, None) for profile, point in self._thin_points()]
+        doubts: dict[Any, list[Place]] = {}
         for guard in guards:
             if not symbols.knows(guard.expr) or symbols.decide(expr := symbols.expr(guard.expr)):
                 continue
@@ -61,55 +71,66 @@ class Assumptions:
             elif is_branch:
                 raise self._error(*failures[0], f"the model needs {expr} (from {guard.origin})")
             else:
-                doubts += [(*failure, expr) for failure in (failures[0], failures[-1])]
-        for profile, point, expr in {tuple(doubt[1].values()): doubt for doubt in doubts}.values():
-            try:
-                self._probe(point, must_run=expr is not None)
-            except _Mismatch as mismatch:
-                if strict:
-                    needs = "" if expr is None else f"; the trace needs {expr}"
-                    raise self._error(profile, point, f"{mismatch}{needs}") from mismatch.__cause__
-                elsewhere = sympy.Or(*(sympy.Ne(*pair) for pair in point.items()))
-                holds = symbols.formula(elsewhere if expr is None else expr)
-                conditions.append(Condition(holds, f"other sizes, since here {mismatch}"))
+                doubts[expr] = [failures[0], failures[-1]]
+        for symbol, size in itertools.product(symbols.ranges, (0, 1)):
+            doubts.setdefault(sympy.Ne(symbol, size), []).extend(self._thin(symbol, size))
+        for expr, places in doubts.items():
+            if not (refutation := self._refute(expr, places)):
+                continue
+            place, cause = refutation
+            if strict:
+                raise self._error(*place, f"{cause}; the trace needs {expr}") from cause.__cause__
+            conditions.append(Condition(symbols.formula(expr), f"{expr}, or else {cause}"))
         return conditions
 
-    def _failures(self, expr: Any) -> Iterator[tuple[int, Point]]:
+    def _failures(self, expr: Any) -> Iterator[Place]:
         for profile in range(len(self.table.names)):
             points = self.symbols.counterexamples(expr, profile)
             best = self.symbols.corner(profile, "opt")
             yield from self._within(profile, [best | point for point in points[:32] + points[-32:]])
 
-    def _thin_points(self) -> Iterator[tuple[int, Point]]:
-        """Each size that can be 0 or 1 at that value, with the others at each corner."""
-        for profile in range(len(self.table.names)):
-            points = [
-                self.symbols.corner(profile, which) | {symbol: size}
-                for symbol, ranges in self.symbols.ranges.items()
-                for size in (0, 1)
-                if ranges[profile].min <= size <= ranges[profile].max
-                for which in ("min", "opt", "max")
-            ]
+    def _thin(self, symbol: sympy.Symbol, size: int) -> Iterator[Place]:
+        """The symbol at this size, with the others at each corner of each profile.
+
+        Models often need sizes to be equal without tying them, so symbols that have the same
+        ranges also go to that size together: all of them, and all but one.
+        """
+        ranges = self.symbols.ranges
+        twins = [other for other in ranges if ranges[other] == ranges[symbol] and other != symbol]
+        groups = [twins, [], *([t for t in twins if t != left] for left in twins)]
+        for profile, which in itertools.product(range(len(self.table.names)), Range._fields):
+            corner = self.symbols.corner(profile, which)
+            points = [corner | dict.fromkeys([symbol, *group], size) for group in groups]
             yield from self._within(profile, points)
 
-    def _within(self, profile: int, points: list[Point]) -> Iterator[tuple[int, Point]]:
+    def _within(self, profile: int, points: list[Point]) -> Iterator[Place]:
         return ((profile, p) for p in points if self.table.holds(self.symbols.shapes(p), profile))
 
-    def _probe(self, point: Point, must_run: bool) -> None:
-        """Unless `must_run`, passes over sizes at which no input has valid indices.
+    def _refute(self, expr: Any, places: list[Place]) -> tuple[Place, Exception] | None:
+        """A place where the trace is not the model, or where the model does not run.
 
-        Those arise where a model indexes one input by the sizes of another without tying them.
+        A thin size may fail in combination with others, as long as it works in some.
         """
-        shapes = self.symbols.shapes(point)
-        ours, theirs = (samples(self.table, shapes, self.declared, self.device) for _ in range(2))
-        for inputs, same_inputs in zip(ours, theirs, strict=True):
-            try:
-                return self._compare(point, inputs, same_inputs)
-            except BadIndex as error:
-                cause = error
-        if must_run:
-            raise _Mismatch(f"the model fails ({cause})")
-        return None
+        outcomes = [(place, self._probe(place[1])) for place in places]
+        problems = [(place, problem) for place, problem in outcomes if problem]
+        wrong = [pair for pair in problems if isinstance(pair[1], _Differs)]
+        excused = excludes_only_thin(expr) and len(problems) < len(places)
+        return next(iter(wrong or (() if excused else problems)), None)
+
+    def _probe(self, point: Point) -> Exception | None:
+        if (key := tuple(point.values())) not in self._probed:
+            shapes = self.symbols.shapes(point)
+            both = (samples(self.table, shapes, self.declared, self.device) for _ in range(2))
+            for inputs, same_inputs in zip(*both, strict=True):
+                try:
+                    self._compare(point, inputs, same_inputs)
+                    self._probed[key] = None
+                except (_Differs, _Fails) as problem:
+                    self._probed[key] = problem
+                    if isinstance(problem.__cause__, BadIndex):
+                        continue  # other integers may do
+                break
+        return self._probed[key]
 
     def _compare(self, point: Point, inputs: list[Any], same_inputs: list[Any]) -> None:
         symbols, state = self.symbols, list(filter(nodes.is_state, self.graph.nodes))
@@ -126,28 +147,29 @@ class Assumptions:
 
         expected = None
         if self.eager:
-            with self._trying("the model"):
+            with self._trying("the model", _Fails):
                 expected = [*self.eager(same_inputs, [str(n.target) for n in state]), *same_inputs]
-        with self._trying("the traced graph"), torch._C._DisableAutocast():
+        with (
+            self._trying("the trace", _Differs if self.eager else _Fails),
+            torch._C._DisableAutocast(),
+        ):
             outputs = run_graph(self.graph, inputs, symbols, point, check_sizes)
         actual = [*outputs, *(written[node] for node in state), *inputs]
         if expected is not None and len(actual) != len(expected):
-            raise _Mismatch("the model takes another branch, with other outputs")
+            raise _Differs("the model takes another branch, with other outputs")
         for ours, theirs in zip(actual, expected or (), strict=False):
             if found := difference(ours, theirs, _ULPS):
-                raise _Mismatch(f"the model takes another branch: the trace gives {found}")
+                raise _Differs(f"the model takes another branch: the trace gives {found}")
 
     @contextmanager
-    def _trying(self, what: str) -> Iterator[None]:
+    def _trying(self, what: str, failure: type[Exception]) -> Iterator[None]:
         """Also restores the random generators, so that both sides draw the same numbers."""
         gpus = [self.device] if self.device.type == "cuda" else []
         try:
             with torch.random.fork_rng(gpus), CheckedIndices():
                 yield
-        except BadIndex:
-            raise
         except Exception as error:
-            raise _Mismatch(f"{what} fails ({error})") from error
+            raise failure(f"{what} fails ({error})") from error
 
     def _error(self, profile: int, point: Point, problem: str) -> ProfileError:
         shapes = zip(self.table.inputs, self.symbols.shapes(point), strict=True)

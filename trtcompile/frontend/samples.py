@@ -14,8 +14,8 @@ from trtcompile.profiles.input import Shape
 from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate
 from trtcompile.profiles.table import ProfileTable
 
-_ALONG_DIM = (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce)
-_ALONG_DIM += (aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce)
+_ALONG_DIM = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
+_ALONG_DIM |= {aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce}
 
 
 def samples(
@@ -37,7 +37,7 @@ def samples(
             elif spec.dtype.is_floating_point or spec.dtype.is_complex:
                 sample = torch.randn(shape, generator=generator, device="cpu")
             else:
-                sample = (torch.ones if spec.dtype == torch.bool else integers)(shape)  # type: ignore[operator]
+                sample = (torch.ones if spec.dtype == torch.bool else integers)(shape)
             values.append(sample.to(device, spec.dtype, copy=True))
         yield values
 
@@ -67,6 +67,8 @@ class CheckedIndices(TorchDispatchMode):
             given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
             if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
                 checks = [(x, -n, n) for x, n in given]
+        elif "scaled_dot_product" in str(op) and args[1].shape[:-1] != args[2].shape[:-1]:
+            raise BadIndex("attention has other keys than values")  # fused kernels do not check
         for index, low, high in checks:
             overwrites = packet in (aten.index_copy, aten.index_put) and len(checks) == 1
             repeats = overwrites and index.unique().numel() < index.numel()

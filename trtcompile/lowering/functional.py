@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from trtcompile.lowering import nodes
 from trtcompile.lowering.nodes import aten
+from trtcompile.profiles.symbols import SYMBOLIC
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _DETACH = aten.detach.default
@@ -95,8 +96,11 @@ def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> bool:
         return False
     # Tracing hands later readers the result of the write, but not the readers of an older view.
     readers = [user for user in target.users if user is not node]
-    if any(position[user] > position[node] or _may_alias(user) for user in readers):
-        return False
+    for reader in readers:
+        if position[reader] > position[node]:
+            return False
+        if _may_alias(reader):
+            readers += [user for user in reader.users if user is not node]
     with nodes.fake_mode(node), torch.no_grad():
         result = twin(*nodes.traced(node.args), **nodes.traced(node.kwargs))
     if result.dtype != target.meta["val"].dtype:  # an in-place op casts to its target's dtype
@@ -106,8 +110,10 @@ def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> bool:
 
 
 def _may_alias(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _may_alias(node.all_input_nodes[0])
     if not nodes.is_core(node):
-        return True
+        return not isinstance(node.meta.get("val"), (*SYMBOLIC, int))
     aliases = any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
     return aliases or nodes.viewed(node) is not None
 

@@ -21,7 +21,6 @@ aten = torch.ops.aten
 Predicate = Callable[[fx.Node], bool]
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
-_CORE = ("aten", "prims", "trtcompile")
 _MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
 _ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
 
@@ -68,8 +67,8 @@ def used_outputs(node: fx.Node) -> frozenset[Any]:
 
 
 def is_core(node: fx.Node) -> bool:
-    """Whether this is torch's operator or ours, so that its schema and tags can be trusted."""
-    return isinstance(node.target, OpOverload) and node.target.namespace in _CORE
+    """Whether this is one of torch's own operators, whose schema and tags can be trusted."""
+    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
 
 
 def mutates(node: fx.Node) -> bool:

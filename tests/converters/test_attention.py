@@ -1,0 +1,74 @@
+"""Attention matches eager in both of its forms: fused in half types, and as matrix products."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_matches, check, compile_model, ranged
+
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+#: Query and key lengths: decoding, a single key, and the general case.
+LENGTHS = [(1, (2, 8, 40)), (1, 1), ((2, 8, 20), (1, 8, 40))]
+CALLS = [(1, 33), (1, 1), (7, 12), (20, 3)]
+
+
+def declare(dtype, lengths=LENGTHS, heads=2):
+    query = ranged(*((2, 4, q, 32) for q, _ in lengths), dtype=dtype)
+    key = ranged(*((2, heads, k, 32) for _, k in lengths), dtype=dtype)
+    return [query, key, key]
+
+
+def operands(q, k, dtype, heads=2):
+    shapes = (2, 4, q, 32), (2, heads, k, 32), (2, heads, k, 32)
+    return tuple(torch.randn(shape, dtype=dtype) for shape in shapes)
+
+
+@dtypes
+def test_plain_and_causal_with_grouped_keys(dtype):
+    def attend(q, k, v):
+        return [
+            F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=0.1, enable_gqa=True)
+            for causal in (False, True)
+        ]
+
+    check(attend, *(operands(*sizes, dtype) for sizes in CALLS), inputs=declare(dtype))
+
+
+@dtypes
+@pytest.mark.parametrize("decodes", [False, True])
+def test_masks_with_a_row_that_sees_nothing(dtype, decodes):
+    def attend(q, k, v, visible):
+        bias = torch.where(visible, 0.5, -torch.inf).to(q.dtype)
+        ours = [F.scaled_dot_product_attention(q, k, v, mask) for mask in (visible, bias)]
+        # Some of eager's GPU kernels leave such a row undefined, so spell out the zeros.
+        return [x * visible.any(-1, keepdim=True) if expected else x for x in ours]
+
+    lengths, calls = (LENGTHS, CALLS) if decodes else (LENGTHS[2:], CALLS[2:])
+    masks = ranged(*((2, 1, *pair) for pair in lengths), dtype=torch.bool)
+    expected = False
+    fast = compile_model(attend, [*declare(dtype, lengths, heads=4), masks])
+    expected = True
+    for q, k in calls:
+        visible = torch.rand(2, 1, q, k) < 0.7
+        visible[0, 0, 0] = False
+        assert_matches(fast, attend, (*operands(q, k, dtype, heads=4), visible))
+
+
+@dtypes
+def test_other_ranks_head_sizes_and_broadcast_masks(dtype):
+    def attend(q, k, v, padding):
+        attention = F.scaled_dot_product_attention
+        return (
+            attention(q, k, v, padding),
+            attention(q[0], k[0], v[0]),
+            attention(q[..., :4], k[..., :4], v[..., :20]),
+            attention(q[..., :20], k[..., :20], v[..., :20], padding[0, 0]),
+        )
+
+    padding = torch.arange(9) < torch.tensor([9, 4]).view(2, 1, 1, 1)
+    check(attend, (*operands(5, 9, dtype, heads=4), padding))
+
+
+def test_half_scores_do_not_overflow():
+    q, k, v = operands(1, 6, torch.float16, heads=4)
+    check(F.scaled_dot_product_attention, (q * 200, k * 200, v))

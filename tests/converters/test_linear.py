@@ -1,0 +1,39 @@
+"""Matrix products match eager for every rank, and accumulate as it does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, compile_model, on_device, ranged
+from torch import nn
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_every_combination_of_ranks(dtype):
+    def products(v, m, b):
+        return (v @ v, m @ v, v @ m.T, b @ v, b @ m.T, m @ b.mT, F.linear(v, m), F.linear(b, v))
+
+    calls = [
+        tuple(torch.randn(shape, dtype=dtype) for shape in [(8,), (rows, 8), (3, rows, 8)])
+        for rows in (1, 5)
+    ]
+    rows = (1, 4, 6)
+    shapes = [(8,), (rows, 8), (3, rows, 8)]
+    check(products, *calls, inputs=[ranged(shape, dtype=dtype) for shape in shapes])
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_half_sums_accumulate_in_float32(rows):
+    """In float16 a running sum of 0.1s stalls at 256, and one of 30s overflows on the way."""
+    layer = nn.Linear(8192, 64, bias=False).half()
+    nn.init.ones_(layer.weight)
+    x = torch.full((rows, 8192), 0.1, dtype=torch.float16)
+    fast = compile_model(layer, [x])
+    assert fast(on_device(x)).unique().tolist() == [819.0]
+    x[:, :4096], x[:, 4096:] = 30, -30
+    assert fast(on_device(x)).unique().tolist() == [0.0]
+
+
+def test_float32_is_not_tf32_unless_torch_allows_it():
+    x = torch.eye(256) * (1 + 2**-16)
+    fast = compile_model(torch.matmul, [x, x])
+    assert fast(*on_device((x, torch.eye(256))))[0, 0].item() == 1 + 2**-16
