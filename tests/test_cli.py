@@ -149,7 +149,7 @@ def test_help(run, command):
     assert status == 0 and getattr(cli, f"_{command}").__doc__ in out
 
 
-def test_as_a_process(folder):
-    line = [sys.executable, "-m", "trtcompile", "build", __file__, "-o", folder / "x"]
+def test_as_a_process():
+    line = [sys.executable, "-m", "trtcompile", "inspect", __file__]
     done = subprocess.run(line, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr

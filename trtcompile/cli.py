@@ -318,7 +318,7 @@ def _declare(program: Any, profiles: list[tuple[str, dict[str, list[Range]]]]) -
 
 
 def _sample_call(module: Any, profile: int, corner: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keyword arguments, and each input's shape. Integers are 0, the index likeliest to be valid."""
+    """Keyword arguments, and each input's shape. Integers are 0, the safest index."""
     signature, device = module._signature, module._placement.device
     leaves, shapes = [], {}
     for spec in module._table.inputs:

@@ -74,7 +74,7 @@ def _key(net: Network, options: Options) -> str | None:
         for name, value in vars(options).items()
         if name not in RUNTIME_OPTIONS
     }
-    # Source lines reach only a detailed plan, so others survive edits that move the model's code.
+    # Only a detailed plan shows source lines, so others survive edits that move the model's code.
     sources = [x.metadata for x in layers] if options.profiling_verbosity == "detailed" else None
     tf32 = allows_tf32(net), os.environ.get("NVIDIA_TF32_OVERRIDE")
     network = digest.hexdigest(), len(layers), net.symbols.names, sources

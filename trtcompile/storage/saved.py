@@ -166,10 +166,11 @@ def _deserialize(module: CompiledModule, path: Path) -> None:
             engine._load()
     except TensorRTError as error:
         placement = module._placement
-        targets = ", ".join(placement.options.compute_capabilities) or "TensorRT's default"
+        targets = ", ".join(placement.options.compute_capabilities) or "of TensorRT's choice"
         major, minor = torch.cuda.get_device_capability(placement.device)
         raise TensorRTError(
-            f"{path}: {error}\nIts compute capabilities are {targets}; this GPU's is {major}.{minor}."
+            f"{path}: {error}\n"
+            f"It was built for the compute capabilities {targets}; this GPU's is {major}.{minor}."
         ) from None
 
 
