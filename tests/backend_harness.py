@@ -12,6 +12,7 @@ from trtcompile import Input
 from trtcompile.frontend.backend.build import Build
 from trtcompile.frontend.backend.runner import Runner
 from trtcompile.runtime.engine import Engine
+from trtcompile.runtime.module import CompiledModule
 
 #: The profiles overlap at 8..16, so that a pin can be told from selection.
 ROWS = Input(
@@ -81,9 +82,15 @@ def watch(monkeypatch):
         profile = engine._executor.last_profile
         seen.runs.append([spec.ranges[profile] for spec in engine._table.inputs])
 
+    def record_replay(module):
+        """A replay of a whole call's CUDA graph does not pass through the engines."""
+        for engine in module.engines if module._graphs and not seen.runs else ():
+            record_run(engine)
+
     after(Runner, "__init__", lambda _: setattr(seen, "graphs", seen.graphs + 1))
     after(Build, "__init__", lambda build: seen.builds.append(weakref.ref(build.module)))
     after(Engine, "_run", record_run)
+    after(CompiledModule, "_run_mixed", record_replay)
     torch.compiler.reset()
     with torch.no_grad():
         yield seen

@@ -99,13 +99,13 @@ def test_a_shape_outside_the_profiles_raises_as_it_does_ahead_of_time(watch):
     assert len(watch.builds) == 1
 
 
-def test_lengths_up_to_512_grow_in_six_builds(watch, caplog):
+def test_lengths_up_to_512_take_five_builds(watch, caplog):
     model = Net()
     fast = lazy(model)
     with caplog.at_level(logging.WARNING, "trtcompile"):
         for n in range(1, 513):
             watch.check(fast, model, rows(n))
-    assert len(watch.builds) <= 6
+    assert len(watch.builds) == 5
     assert caplog.text.count("with wider ranges") == len(watch.builds) - watch.graphs > 0
 
 

@@ -115,7 +115,7 @@ def _signature(function: Any) -> inspect.Signature:
 
 
 def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in signature.bind_partial(*args, **kwargs).arguments.items():
         is_kwargs = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
         named |= value if is_kwargs else {name: value}

@@ -79,7 +79,10 @@ class WeightCache:
 
     def find(self, values: Sequence[Any]) -> Entry | None:
         entry = self.entries.get(self._addresses(values))
-        return entry if entry and self.confirm(entry, values) else None
+        if entry is None or not self.confirm(entry, values):
+            return None
+        self._by_first_weight[next(iter(entry.addresses), 0)] = entry  # models may share that one
+        return entry
 
     def add(self, built: Any, values: Sequence[Any], modules: Iterable[nn.Module]) -> None:
         addresses, versions = self._latest = self._addresses(values), self._versions(values)
