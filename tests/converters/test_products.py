@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from sweep import sweep, variants
 
+POINTS = ((1, 2, 3), (1, 3, 5), 4), ((1, 2, 3), (1, 5, 6), 4)
+
 
 @variants()
 def test_products(dtype, dynamic):
@@ -15,9 +17,14 @@ def test_products(dtype, dynamic):
             torch.outer(a[0, :, 0], b[0, :, 0]),
             torch.tensordot(a, weight, ([2], [1])),
             F.bilinear(a, a.sin(), weight, weight[:, 0, 0]),
-            *(torch.cdist(a, b, p) for p in (0, 1, 2, 3, torch.inf)),
         )
 
-    batch = (1, 2, 3)
-    shapes = (batch, (1, 3, 5), 4), (batch, (1, 5, 6), 4), (3, 4, 4)
-    sweep(function, *shapes, dtype=dtype, dynamic=dynamic)
+    sweep(function, *POINTS, (3, 4, 4), dtype=dtype, dynamic=dynamic)
+
+
+@variants()
+def test_distances(dtype, dynamic):
+    def function(a, b):
+        return [torch.cdist(a, b, p) for p in (0, 1, 2, 3, torch.inf)]
+
+    sweep(function, *POINTS, dtype=dtype, dynamic=dynamic)

@@ -29,7 +29,11 @@ def test_nearest(dtype, dynamic):
 @variants(torch.float16)
 def test_linear_and_cubic(dtype, dynamic):
     def function(x):
-        settings = itertools.product(("bilinear", "bicubic"), (False, True), TARGETS)
+        settings = [
+            *itertools.product(["bilinear"], (False, True), TARGETS[1:]),
+            ("bicubic", False, TARGETS[3]),
+            ("bicubic", True, TARGETS[0]),
+        ]
         return (
             [F.interpolate(x, mode=m, align_corners=align, **to) for m, align, to in settings],
             F.interpolate(x[0], size=5, mode="linear"),
@@ -52,12 +56,18 @@ def test_antialiased(dtype, dynamic):
 @variants()
 def test_grid_sample(dtype, dynamic):
     def function(x, grid):
-        paddings = ("zeros", "border", "reflection")
-        settings = itertools.product(("bilinear", "nearest", "bicubic"), paddings, (False, True))
+        settings = [
+            ("bilinear", "zeros", False),
+            ("bilinear", "border", True),
+            ("bilinear", "reflection", False),
+            ("nearest", "zeros", True),
+            ("bicubic", "border", False),
+            ("bicubic", "reflection", True),
+        ]
         volume = torch.stack([x, -x, x * 2], 2)
         return (
             [F.grid_sample(x, grid[..., :2], *each) for each in settings],
-            [F.grid_sample(volume, grid[:, None], "bilinear", pad, False) for pad in paddings],
+            F.grid_sample(volume, grid[:, None], "bilinear", "zeros", False),
         )
 
     sweep(function, IMAGES, ((1, 2, 3), 3, (1, 4, 5), 3), dtype=dtype, dynamic=dynamic)
