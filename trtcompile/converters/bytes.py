@@ -43,7 +43,7 @@ def widen(op: OpOverload, args: Any) -> Any:
     leaves = pytree.tree_leaves(args)
     if not any(isinstance(x, Tensor) and x.dtype in BYTE_TYPES for x in leaves):
         return args
-    if torch.Tag.pointwise in op.tags:
+    if torch.Tag.pointwise in op.tags or op.overloadpacket is torch.ops.aten.floor_divide:
         _check_operands([x for x in leaves if isinstance(x, Tensor | Size | int | float)])
     for declared, given in zip(op._schema.arguments, args, strict=False):
         if str(declared.type) == "List[Optional[Tensor]]" and any(

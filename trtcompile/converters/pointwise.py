@@ -12,7 +12,6 @@ from trtcompile.converters.registry import Result, aten, converter, elementwise,
 from trtcompile.errors import Unsupported
 from trtcompile.network.tensor import Operand, Tensor, binary, divide, where
 
-
 # These stay in half precision, where TensorRT fuses them into the layer before.
 
 

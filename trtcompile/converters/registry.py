@@ -63,7 +63,6 @@ def elementwise(
             operands = (out.net.tensor(x, dtype) if isinstance(x, is_operand) else x for x in args)
             return formula(*operands, **kwargs).to(out.dtype)
 
-        convert.__module__ = formula.__module__
         converter(*ops)(convert)
         return formula
 

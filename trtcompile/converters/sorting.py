@@ -18,6 +18,9 @@ _MAX_K = 3840
 def topk(x: Tensor, k: Dim, dim: int = -1, largest: bool = True, *_: Any) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, x.net.tensor(0, torch.int64)
+    if x.ndim == 1:  # TensorRT's top-k needs two axes
+        values, index = topk(x.with_rank(2), k, -1, largest)
+        return values.reshape([k]), index.reshape([k])
     if not always_at_most(k, _MAX_K):
         raise Unsupported(f"TensorRT orders {_MAX_K} elements at most")
     if not always_at_most(1, k):

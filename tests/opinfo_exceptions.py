@@ -1,0 +1,92 @@
+"""The OpInfo entries that do not run wholly in one engine, or that need care, each with its reason."""
+
+from fnmatch import fnmatchcase
+
+
+class Table:
+    """Entries by reason, as names or shell patterns."""
+
+    def __init__(self, entries_by_reason):
+        self._patterns = " ".join(entries_by_reason.values()).split()
+
+    def __contains__(self, name):
+        return any(fnmatchcase(name, pattern) for pattern in self._patterns)
+
+
+_RANDOM = {
+    "it is random, at least in some samples": """
+        bernoulli cauchy exponential geometric log_normal multinomial normal normal.* rand* uniform
+        pca_lowrank svd_lowrank F.alpha_dropout F.dropout* F.feature_alpha_dropout.with_train
+        F.fractional_max_pool* F.multi_head_attention_forward F.rrelu
+        F.scaled_dot_product_attention""",
+}
+#: These get one sample to an engine, so that both sides draw the same numbers.
+RANDOM = Table(_RANDOM)
+
+FALLS_BACK = Table(
+    _RANDOM
+    | {
+        "TensorRT lacks the result's type": """
+            cdouble cfloat chalf complex double fft.*fft fft.*fft2 fft.*fftn float_power hash_tensor
+            log_softmax.with_dtype polar short softmax.with_dtype stft to view_as_complex
+            F.softmin.with_dtype""",
+        "a size depends on tensor data": "argwhere bincount item nonzero repeat_interleave",
+        "it factorizes a matrix, at least in some samples": """
+            cholesky* geqrf logdet lu lu_* matrix_exp norm.nuc ormqr pinverse qr svd
+            triangular_solve linalg.cholesky* linalg.cond linalg.det linalg.eig* linalg.inv*
+            linalg.householder_product linalg.ldl_* linalg.lu* linalg.matrix_* linalg.norm*
+            linalg.pinv* linalg.polar linalg.qr linalg.slogdet linalg.solve* linalg.svd*
+            linalg.tensor*""",
+        "TensorRT lacks this special function": """
+            digamma erfinv i0 igamma* lgamma mvlgamma.* polygamma.* special.*bessel_*
+            special.*_polynomial_* special.airy_ai special.erfcx special.i0e special.i1*
+            special.log_ndtr special.ndtri special.polygamma.* special.zeta""",
+        "it reads the bits of a float": "frexp nextafter",
+        "a floating-point remainder is exact only for a constant divisor": """
+            __rmod__ div.floor_rounding floor_divide fmod remainder""",
+        "it loops for as long as the data asks": "gcd lcm",
+        "eager computes it in float64": "linspace.tensor_overload logspace.tensor_overload",
+        "it depends on strides or storage": "as_strided* resize_ resize_as_",
+        "it writes to its weights or statistics": "F.embedding F.embedding_bag F.instance_norm",
+        "it returns statistics that only training needs": "native_batch_norm",
+        "a sample sorts more than 3,840 elements": "msort",
+        "it has no converter, nor a decomposition into ops that have": """
+            _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize histc masked.median
+            max_pool2d_with_indices_backward median mode nanmedian nonzero_static searchsorted""",
+    }
+)
+
+INTEGERS_FALL_BACK = Table({"an integer power needs a constant exponent": "__rpow__ pow"})
+
+DYNAMIC_FALLS_BACK = Table({})
+
+NO_RANGES = Table({})
+
+CONSTANT = Table(
+    {
+        "it takes no tensor, so it is computed while compiling": """
+            arange broadcast_shapes empty empty_permuted empty_strided eye full linspace logspace
+            ones scalar_tensor signal.windows.* tril_indices triu_indices zeros""",
+    }
+)
+
+NOT_EXPORTED = Table(
+    {
+        "torch.export cannot trace a sample, which reads tensor data": """
+            allclose combinations corrcoef cov equal linalg.lstsq* narrow nanquantile quantile
+            tensor_split F.ctc_loss F.gaussian_nll_loss F.one_hot""",
+        "no sample is dense and runs on a CPU": "jiterator_* sparse.*",
+    }
+)
+
+RAISES = Table(
+    {
+        "torch's trace bounds the result's size without broadcasting": "masked_select",
+        "torch's trace gives the indices the input's dtype": "unique unique_consecutive",
+        "its result is sparse": "to_sparse",
+    }
+)
+
+UNINITIALIZED = Table({"its values are arbitrary": "empty* new_empty*"})
+
+TIES = Table({"any index of equal values is right": "kthvalue median mode nanmedian topk"})
