@@ -181,7 +181,7 @@ def _bench(arguments: Any) -> None:
     wanted = [int(x) if x.isdecimal() and x not in table.names else x for x in arguments.profile]
     if "auto" in wanted:
         raise TrtCompileError("Leave out --profile to time every profile.")
-    results = []
+    results: list[dict[str, Any]] = []
     for profile in [*map(table.index, wanted)] or range(len(table.names)):
         call, shapes = _sample_call(module, profile, arguments.at)
         with trtcompile.optimization_profile(module, profile), torch.cuda.device(placement.device):

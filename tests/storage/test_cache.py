@@ -15,6 +15,7 @@ from torch import nn
 
 import trtcompile
 from trtcompile import TrtCompileError
+from trtcompile.frontend.backend import backend
 from trtcompile.library import IS_RTX, trt
 from trtcompile.network import build
 from trtcompile.options import Options
@@ -119,6 +120,16 @@ def test_converters_count(builds):
     assert [compiled(f) for f in (from_numpy, behind_the_journal) for _ in range(2)] == [1] * 4
 
 
+def test_torch_compile_uses_the_cache(builds):
+    x = torch.randn(3, device=DEVICE)
+    for _ in range(2):
+        torch.compiler.reset()
+        options = {"min_block_size": 1}
+        lazy = torch.compile(lambda x: x.relu() + 1, backend=backend, options=options)
+        torch.testing.assert_close(lazy(x), x.relu() + 1)
+        assert len(builds) == 1
+
+
 def test_fused_attention_is_cached(builds):
     inputs = list(torch.randn(3, 1, 2, 4, 16).half())
     for causal, count in [(False, 1), (False, 1), (True, 2)]:
@@ -141,8 +152,9 @@ def test_a_damaged_entry_is_rebuilt(builds):
         assert len(builds) == count
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations")
 def test_timings_are_kept_and_bad_ones_replaced(builds, monkeypatch):
-    """Only standard TensorRT times kernels, but RTX has the same calls."""
+    """Only standard TensorRT times kernels, but RTX has the same calls, and stores nothing."""
     monkeypatch.setattr(build, "IS_RTX", False)
     check(torch.relu, (torch.randn(3),))
     (entry,), store = entries("timing"), Cache.of(Options())

@@ -38,7 +38,9 @@ class Writer:
         plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
         if not plain or x.is_quantized or x.is_nested or x.is_meta:
             raise values.unsavable(f"a {type(x).__name__} of {x.layout} {x.dtype} on {x.device}")
-        order = sorted(range(x.ndim), key=lambda axis: 0 if x.is_contiguous() else -x.stride(axis))
+        order = list(range(x.ndim))
+        if not x.is_contiguous():
+            order.sort(key=x.stride().__getitem__, reverse=True)
         return {
             "dtype": values.enum_name(x.dtype),
             "shape": list(x.shape),

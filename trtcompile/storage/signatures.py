@@ -160,7 +160,8 @@ class _ByFields(pytree.TreeSpec):
 
 
 def _accepting(spec: pytree.TreeSpec) -> pytree.TreeSpec:
-    return _ByFields(spec.type, spec.context, spec.children()) if _has_fields(spec) else spec
+    children: Any = spec.children()
+    return _ByFields(spec.type, spec.context, children) if _has_fields(spec) else spec
 
 
 def _has_fields(spec: pytree.TreeSpec) -> bool:
