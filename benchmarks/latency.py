@@ -84,6 +84,7 @@ def receive(pipe: Connection, seconds: float) -> dict:
 
 def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that imports leave CUDA fit to be forked
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "peers", "trtcompile.frontend.compile"])
     turn = context.Semaphore(os.cpu_count() or 1)

@@ -76,6 +76,7 @@ def device_of(runtime):
 def build(kind, runtime, **options):
     model = kind().to(device_of(runtime))
     inputs = [Input(profiles=PROFILES)]
+    model.register_buffer("anchor", torch.zeros(0, device=device_of(runtime)))  # names the device
     fast = trtcompile.compile(model, inputs, runtime=runtime, min_block_size=1, **options)
     assert len(fast.engines) == kind.engines, str(fast.report)
     return model, fast

@@ -1,14 +1,15 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
 from trtcompile.library import trt
-from trtcompile.network.size import Dim
-from trtcompile.network.tensor import HALF_TYPES, Tensor, broadcast, iota, where
+from trtcompile.network.size import always_at_most, larger
+from trtcompile.network.tensor import HALF_TYPES, Tensor, broadcast, iota, replace, where
 
 #: The head sizes for which TensorRT-RTX 1.6 has fused kernels.
 _FUSED_HEAD_SIZES = range(16, 257, 8)
@@ -40,15 +41,18 @@ def attention(
 
 
 def _can_fuse(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    heads, groups = query.shape[1], key.shape[1]
     return (
         hasattr(query.net.definition, "add_attention")
         and query.dtype in HALF_TYPES
         and query.ndim == 4
-        and query.shape[-1] in _FUSED_HEAD_SIZES
-        and key.shape == value.shape
-        and query.shape[0] == key.shape[0]
-        and all(isinstance(x.shape[1], int) for x in (query, key))
-        and query.shape[1] % key.shape[1] == 0
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and query.shape[3] == value.shape[3]
+        and query.shape[3] in _FUSED_HEAD_SIZES
+        and isinstance(heads, int)
+        and isinstance(groups, int)
+        and groups == value.shape[1]
+        and heads % groups == 0
         and (mask is None or mask.dtype in (torch.bool, query.dtype))
     )
 
@@ -56,12 +60,34 @@ def _can_fuse(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float
 ) -> Tensor:
-    masking: dict[str, object] = {"decomposable": True}
+    """For one query row, TensorRT-RTX 1.6 picks a kernel that is slow and overflows in float16.
+
+    So where there may be one row, the heads that share a key head become rows, or it is doubled.
+    """
+    shape, (batch, heads, rows, size), columns = query.shape, query.shape, key.shape[2]
+    used = rows
+    if not always_at_most(2, rows):
+        if is_causal:
+            mask, is_causal = _causal_mask(query, key).with_rank(4), False
+        groups = key.shape[1]
+        used = heads // groups * rows
+        query = _at_least_two_rows(query.reshape((batch, groups, used, size)))
+        if mask is not None:
+            outer = (mask.shape[0], 1 if mask.shape[1] == 1 else groups)
+            spread = mask.expand((outer[0], outer[1] * (heads // groups), rows, columns))
+            mask = _at_least_two_rows(spread.reshape((*outer, used, columns)))
+    settings: dict[str, Any] = {"decomposable": True}
     if mask is not None:
-        masking["mask"] = mask.expand((*mask.shape[:2], query.shape[2], key.shape[2]))
+        settings["mask"] = mask.expand((*mask.shape[:2], query.shape[2], columns))
     softmax = trt.AttentionNormalizationOp.SOFTMAX
-    operands = (query * scale, key, value)
-    return query.net.layer("attention", *operands, softmax, is_causal, shape=query.shape, **masking)
+    operands = (query * scale, key, value.reshape(key.shape), softmax, is_causal)
+    result = query.net.layer("attention", *operands, shape=query.shape, **settings)
+    return result.narrow(2, 0, used).reshape(shape)
+
+
+def _at_least_two_rows(x: Tensor) -> Tensor:
+    shape = replace(x.shape, 2, larger(x.shape[2], 2))
+    return x if shape == x.shape else x.slice([0] * 4, shape, [1] * 4, "CLAMP")
 
 
 def _by_matmuls(
@@ -71,17 +97,16 @@ def _by_matmuls(
 
     def product(a: Tensor, b: Tensor, transpose: bool) -> Tensor:
         """The query heads that share a key head become more rows, so no key is repeated."""
-        groups: Dim = b.shape[-3]
+        groups = b.shape[-3]
         if a.shape[-3] in (1, groups):
             return a.matmul(b, transpose=transpose)
         folded = a.reshape((*a.shape[:-3], groups, heads // groups * rows, a.shape[-1]))
         result = folded.matmul(b, transpose=transpose)
         return result.reshape((*result.shape[:-3], heads, rows, result.shape[-1]))
 
-    scores = product(query * scale, key, transpose=True).precise()
+    scores = product(query.precise(), key.precise(), transpose=True) * scale
     if is_causal:
-        visible = ~(iota(query.net, rows).unsqueeze(1) < iota(query.net, key.shape[-2]))
-        scores = where(visible, scores, -math.inf)
+        scores = where(_causal_mask(query, key), scores, -math.inf)
     if mask is None:
         return product(scores.softmax(-1).to(value.dtype), value, transpose=False)
     is_bool = mask.dtype == torch.bool
@@ -91,3 +116,7 @@ def _by_matmuls(
     sees_any = visible.to(torch.int32).reduce("MAX", [-1], keepdim=True) > 0
     weights = where(sees_any, scores.softmax(-1), 0.0)
     return product(weights.to(value.dtype), value, transpose=False)
+
+
+def _causal_mask(query: Tensor, key: Tensor) -> Tensor:
+    return ~(iota(query.net, query.shape[-2]).unsqueeze(1) < iota(query.net, key.shape[-2]))

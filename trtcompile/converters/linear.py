@@ -1,5 +1,7 @@
 """Matrix products."""
 
+import math
+
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.library import TRT_DTYPES
 from trtcompile.network.tensor import Scalar, Tensor
@@ -8,8 +10,12 @@ from trtcompile.runtime import ops
 
 @converter(aten.linear)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result) -> Tensor:
-    y = x.with_rank(2).matmul(weight.with_rank(2), transpose=True).reshape(out.shape)
-    return y if bias is None else y + bias
+    # At a higher rank, TensorRT-RTX 1.6 stores the weights once for each profile.
+    rows = x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))  # type: ignore[arg-type]
+    y = rows.matmul(weight.with_rank(2), transpose=True)
+    if bias is None or bias.ndim <= 1:
+        return (y if bias is None else y + bias).reshape(out.shape)
+    return y.reshape(out.shape) + bias
 
 
 @converter(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)

@@ -1,11 +1,13 @@
 """Exports a module once, for the union of its profiles."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.declaration import Declaration
@@ -18,7 +20,12 @@ def export(
 ) -> ExportedProgram:
     """`Dim.AUTO` lets the model tie axes and add guards freely; both are checked afterwards."""
     failures = []
-    for shapes in dict.fromkeys(_example_shapes(table)):
+    first, *others = dict.fromkeys(_example_shapes(table))
+    # To choose a kernel for attention, torch compares sizes, and so ties those that happen to be
+    # equal. The math backend asks nothing, but its result has strides that a `view` may refuse.
+    # The last try covers an optimum at which the axes do not fit together.
+    attempts: list[Any] = [(first, sdpa_kernel(SDPBackend.MATH)), (first, nullcontext())]
+    for shapes, attention in attempts + [(shapes, nullcontext()) for shapes in others[:1]]:
         pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
         values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
         dynamic = torch.export.ShapesCollection()
@@ -27,12 +34,11 @@ def export(
             dynamic[value] = axes if spec.dtype else axes.get(0)
         args, kwargs = declaration.call(values)
         try:
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic, strict=False)
+            with attention:
+                return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
         except Exception as error:
             failures.append((shapes, error))
-        if len(failures) == 2:  # a second try covers an optimum at which the axes do not fit
-            break
-    shapes, cause = failures[0]
+    shapes, cause = failures[1]
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
     )

@@ -1,6 +1,5 @@
 """Takes a checked graph through lowering, partitioning and building, to a compiled module."""
 
-import functools
 import logging
 import warnings
 
@@ -42,7 +41,11 @@ def compile_graph(
     placement: Placement,
 ) -> CompiledModule:
     options, device = placement.options, placement.device
-    keep = functools.partial(is_listed, ops=options.torch_executed_ops)
+
+    def keep(node: fx.Node) -> bool:
+        """Whether lowering must leave the node as it is, for PyTorch to run."""
+        return "unsized" in node.meta or is_listed(node, options.torch_executed_ops)
+
     inline_sizes(graph, symbols)
     fold_constants(graph, keep)
     rewrite(graph, keep)

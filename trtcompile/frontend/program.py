@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +68,9 @@ def functional_graph(program: ExportedProgram, retrace: bool) -> fx.Graph:
     Its placeholders are the tensors and dynamic ints among the inputs.
     """
     if retrace or not make_functional(graph := _unlift(program)):
-        make_functional(graph := _unlift(program.run_decompositions({})))
+        with warnings.catch_warnings():  # torch 2.11 warns of its own use of LeafSpec
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            make_functional(graph := _unlift(program.run_decompositions({})))
     for node in nodes.calls(graph):
         if is_write_back(node) and "constant" in (meta := node.all_input_nodes[0].meta):
             meta["attribute"] = meta.pop("constant")

@@ -50,9 +50,7 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: nodes.Predicate) -> 
         follows = packet in _FOLLOWING and operands and all(x in narrow for x in operands)
         if not (packet in _HEAVY or follows) or not _is_float32(node) or keep(node):
             continue
-        if "unsized" in node.meta or not all(
-            _fits(x, limit) for x in nodes.arguments(node).values()
-        ):
+        if not all(_fits(x, limit) for x in nodes.arguments(node).values()):
             continue
         if (mask := nodes.arguments(node).get("attn_mask")) is not None and _is_float32(mask):
             # The usual "very negative" would become -inf, and a row of that attends to nothing.

@@ -19,7 +19,12 @@ def rewrite(graph: fx.Graph, keep: nodes.Predicate) -> None:
     """Applies each rewrite, except around the nodes that `keep` reserves for PyTorch."""
     for node in nodes.calls(graph):
         rule = _REWRITES.get(node.target)
-        if rule and not any(map(keep, (node, *node.all_input_nodes))) and (new := rule(node)):
+        if (
+            rule
+            and not node._erased
+            and not any(map(keep, (node, *node.all_input_nodes)))
+            and (new := rule(node))
+        ):
             node.replace_all_uses_with(new)
             graph.erase_node(node)
     nodes.remove_dead(graph)
@@ -116,3 +121,45 @@ def _skip_no_ops(node: Any) -> Any:
 def _shape(node: fx.Node) -> list[str]:
     """As text, which compares without adding guards."""
     return [str(size) for size in node.meta["val"].shape]
+
+
+@_rewrites(aten.linear.default)
+def join_projections(node: fx.Node) -> fx.Node | None:
+    """Makes one matrix product of those that share an input, such as query, key and value.
+
+    TensorRT would join them too, but then stores their weights once for each profile.
+    """
+    source = node.all_input_nodes[0]
+    siblings = [user for user in source.users if _joins(user, node)]
+    if len(siblings) < 2 or node not in siblings:
+        return None
+    parts = [nodes.arguments(sibling) for sibling in siblings]
+    weight, bias = (
+        parts[0][name]
+        and nodes.insert_constant(node, torch.cat([p[name].meta["constant"] for p in parts]))
+        for name in ("weight", "bias")
+    )
+    joined, end = nodes.insert_call(node, aten.linear.default, source, weight, bias), 0
+    for sibling in siblings:
+        start, end = end, end + sibling.meta["val"].shape[-1]
+        piece = nodes.insert_call(sibling, aten.slice.Tensor, joined, -1, start, end)
+        copy = nodes.insert_call(
+            sibling, aten.clone.default, piece, memory_format=torch.contiguous_format
+        )
+        sibling.replace_all_uses_with(copy)
+        sibling.graph.erase_node(sibling)
+    return None
+
+
+def _joins(other: fx.Node, node: fx.Node) -> bool:
+    if other.target is not node.target:
+        return False
+    ours, theirs = nodes.arguments(node), nodes.arguments(other)
+    weight, bias = nodes.constant(theirs["weight"]), nodes.constant(theirs["bias"])
+    if theirs["input"] is not ours["input"] or weight is None or weight.ndim != 2:
+        return False
+    if len(theirs["weight"].users) > 1:  # joining would make a copy for each use
+        return False
+    if ours["bias"] is None:
+        return theirs["bias"] is None
+    return bias is not None and bias.shape == weight.shape[:1]

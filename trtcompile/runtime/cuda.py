@@ -19,7 +19,8 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 def _free_with(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
-    weakref.finalize(owner, destroy, handle).atexit = False  # the driver may be gone by then
+    finalizer = weakref.finalize(owner, beside_captures()(destroy), handle)
+    finalizer.atexit = False  # the driver may be gone by then
 
 
 @functools.cache
