@@ -54,3 +54,14 @@ def test_weights_that_are_inputs(dtype, dynamic):
         )
 
     sweep(function, IMAGES, (4, 4, 3, 2), (4,), dtype=dtype, dynamic=dynamic)
+
+
+def test_empty_batch_passes_through_the_native_layers():
+    model = nn.Sequential(
+        nn.Conv2d(4, 4, 3),
+        nn.MaxPool2d(2),
+        nn.ConvTranspose2d(4, 2, 2, 2),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.LayerNorm(12),
+    )
+    sweep(model, ((0, 2, 3), 4, 8, 8), dtype=torch.float32, dynamic=True)

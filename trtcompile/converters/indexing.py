@@ -15,10 +15,6 @@ from trtcompile.network.tensor import Tensor, where
 Indices = Sequence[Tensor | None]
 
 
-def is_mask(index: Tensor) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)
-
-
 def wrapped(index: Tensor, size: Dim) -> Tensor:
     """With negative positions counted from the end, which TensorRT leaves undefined."""
     index = index.to(torch.int64)
@@ -32,7 +28,7 @@ class Merged:
 
     def __init__(self, x: Tensor, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
-        if any(map(is_mask, given.values())):
+        if any(index.dtype == torch.bool for index in given.values()):
             raise Unsupported("the number of elements that a mask selects depends on its data")
         first, *others = axes = list(given)
         self.positions = wrapped(given[first], x.shape[first])

@@ -1,8 +1,8 @@
 """Pooling, with fixed windows or adaptive ones."""
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -153,9 +153,8 @@ def _bins(x: Tensor, counts: Sequence[Dim]) -> list[Windows]:
 
 
 for _rank in (1, 2, 3):
-    for _name, _function in {
-        f"max_pool{_rank}d": max_pool,
-        f"max_pool{_rank}d_with_indices": max_pool_with_indices,
-        f"avg_pool{_rank}d": avg_pool,
-    }.items():
-        converter(getattr(aten, _name))(functools.partial(_function, _rank))
+    converter(getattr(aten, f"avg_pool{_rank}d"))(partial(avg_pool, _rank))
+    converter(getattr(aten, f"max_pool{_rank}d"))(partial(max_pool, _rank))
+    converter(getattr(aten, f"max_pool{_rank}d_with_indices"))(
+        partial(max_pool_with_indices, _rank)
+    )

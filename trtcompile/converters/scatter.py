@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from trtcompile.converters.indexing import Indices, Merged, is_mask
+from trtcompile.converters.indexing import Indices, Merged
 from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import aten, converter
 from trtcompile.converters.shape import diagonal_span, matrices_last, position, span
@@ -143,7 +143,7 @@ def _by_slices(
 @converter(aten.index_put.default, aten._unsafe_index_put)
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and is_mask(given[0][1]):
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
         return _put_under_mask(x, *given[0], values.to(x.dtype), accumulate)
     merged = Merged(x, indices)
     shape = (*merged.before, *merged.positions.shape, *merged.after)
