@@ -4,6 +4,7 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+from harness import check
 from sweep import sweep, variants
 
 IMAGES = ((1, 2, 3), 2, (4, 5, 11), (4, 7, 14))
@@ -42,6 +43,11 @@ def test_linear_and_cubic(dtype, dynamic):
         )
 
     sweep(function, IMAGES, dtype=dtype, dynamic=dynamic)
+
+
+def test_bicubic_factor_moves_pixels_along_an_axis_that_keeps_its_length():
+    x = torch.randn(1, 2, 4, 4)
+    check(lambda x: F.interpolate(x, scale_factor=(1.2, 2), mode="bicubic"), (x,))
 
 
 @variants()

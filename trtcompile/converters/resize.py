@@ -44,12 +44,17 @@ class _Axis(NamedTuple):
 
 
 def _axes(x: Tensor, scales: Sequence[Any], out: Result) -> list[_Axis]:
-    """The axes that change. The factors come as one list, or as one argument for each axis."""
+    """The spatial axes. The factors come as one list, or as one argument for each axis."""
     factors = scales[0] if scales and isinstance(scales[0], Sequence) else scales
     if any(isinstance(factor, Tensor) for factor in factors):
         raise Unsupported("the scale factor varies")
     axes = itertools.zip_longest(range(2, x.ndim), x.shape[2:], out.shape[2:], factors)
-    return [_Axis(*axis) for axis in axes if axis[1] != axis[2]]
+    return [_Axis(*axis) for axis in axes]
+
+
+def _resized(x: Tensor, scales: Sequence[Any], out: Result) -> list[_Axis]:
+    """Except in bicubic mode, eager copies an axis that keeps its length, whatever its factor."""
+    return [axis for axis in _axes(x, scales, out) if axis.old != axis.new]
 
 
 def _native(x: Tensor, out: Result, mode: str, coordinates: str, **attributes: Any) -> Tensor:
@@ -66,7 +71,7 @@ def _native(x: Tensor, out: Result, mode: str, coordinates: str, **attributes: A
 
 @converter(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 def nearest(x: Tensor, size: Any, *scales: Any, out: Result, offset: float = 0.0) -> Tensor:
-    axes = _axes(x, scales, out)
+    axes = _resized(x, scales, out)
     # At other ratios, the last bit of a coordinate can decide which pixel is read.
     doubles = all(any(agree(a.new, a.old * times) for times in (2, 4, 8)) for a in axes)
     if axes and doubles and x.dtype.is_floating_point:
@@ -85,7 +90,7 @@ def nearest_exact(*args: Any, out: Result) -> Tensor:
 
 @converter(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result) -> Tensor:
-    axes = _axes(x, scales, out)
+    axes = _resized(x, scales, out)
     if x.dtype.is_floating_point and (align_corners or all(a.follows_lengths() for a in axes)):
         coordinates = "ALIGN_CORNERS" if align_corners else "HALF_PIXEL"
         single = trt.ResizeSelector.UPPER if align_corners else trt.ResizeSelector.FORMULA
@@ -100,12 +105,12 @@ def bicubic(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result
 
 @converter(aten._upsample_bilinear2d_aa)
 def bilinear_aa(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result) -> Tensor:
-    return _antialias(x, _axes(x, scales, out), align_corners, 1, _triangle)
+    return _antialias(x, _resized(x, scales, out), align_corners, 1, _triangle)
 
 
 @converter(aten._upsample_bicubic2d_aa)
 def bicubic_aa(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result) -> Tensor:
-    return _antialias(x, _axes(x, scales, out), align_corners, 2, lambda d: _cubic(d, -0.5))
+    return _antialias(x, _resized(x, scales, out), align_corners, 2, lambda d: _cubic(d, -0.5))
 
 
 #: The weight of a pixel, given its distance.
