@@ -1,4 +1,4 @@
-"""The OpInfo entries that do not run wholly in one engine, or that need care, each with its reason."""
+"""The OpInfo entries that do not run wholly in one engine, or need care, with the reasons."""
 
 from fnmatch import fnmatchcase
 
@@ -28,9 +28,10 @@ FALLS_BACK = Table(
     | {
         "TensorRT lacks the result's type": """
             cdouble cfloat chalf complex double fft.*fft fft.*fft2 fft.*fftn float_power hash_tensor
-            log_softmax.with_dtype polar short softmax.with_dtype stft to view_as_complex
-            F.softmin.with_dtype""",
-        "a size depends on tensor data": "argwhere bincount item nonzero repeat_interleave",
+            log_softmax.with_dtype polar short softmax.with_dtype stft to to_sparse
+            view_as_complex F.softmin.with_dtype""",
+        "a size depends on tensor data": """
+            argwhere bincount item masked_select nonzero repeat_interleave unique*""",
         "it factorizes a matrix, at least in some samples": """
             cholesky* geqrf logdet lu lu_* matrix_exp norm.nuc ormqr pinverse qr svd
             triangular_solve linalg.cholesky* linalg.cond linalg.det linalg.eig* linalg.inv*
@@ -48,19 +49,46 @@ FALLS_BACK = Table(
         "eager computes it in float64": "linspace.tensor_overload logspace.tensor_overload",
         "it depends on strides or storage": "as_strided* resize_ resize_as_",
         "it writes to its weights or statistics": "F.embedding F.embedding_bag F.instance_norm",
-        "it returns statistics that only training needs": "native_batch_norm",
+        "it returns statistics that only training needs": "native_batch_norm native_group_norm",
         "a sample sorts more than 3,840 elements": "msort",
         "it has no converter, nor a decomposition into ops that have": """
             _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize histc masked.median
-            max_pool2d_with_indices_backward median mode nanmedian nonzero_static searchsorted""",
+            max_pool2d_with_indices_backward median mode nanmedian nonzero_static searchsorted
+            isin torch.ops.aten.*_for_cpu F.linear_cross_entropy.chunked*""",
     }
 )
 
 INTEGERS_FALL_BACK = Table({"an integer power needs a constant exponent": "__rpow__ pow"})
 
-DYNAMIC_FALLS_BACK = Table({})
+DYNAMIC_FALLS_BACK = Table(
+    {
+        "the ranges reach the kernel's own axes": "F.conv[12]d F.conv_transpose*",
+        "at some size in the ranges, the result's shape is not the traced one": """
+            __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy view_copy vsplit
+            F.max_pool2d""",
+        "its decomposition needs fixed sizes": "unsafe_chunk F.pdist",
+    }
+)
 
-NO_RANGES = Table({})
+NO_RANGES = Table(
+    {
+        "the samples' other arguments, or the trace, fix their sizes": """
+            broadcast_to gradient index_fill index_select kron linalg.multi_dot native_layer_norm
+            put reshape split.list_args split_with_sizes* take_along_dim unbind* view
+            F.layer_norm F.max_pool1d F.rms_norm""",
+        "its axes cannot vary apart, or not through a whole range": """
+            chunk gather scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
+            F.conv3d""",
+        "torch.export cannot trace it with dynamic axes": "F.cross_entropy",
+    }
+)
+
+NEVER_THIN = Table(
+    {
+        "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
+        "with one value to a channel, eager magnifies its own rounding": "_batch_norm_with_update",
+    }
+)
 
 CONSTANT = Table(
     {
@@ -83,7 +111,6 @@ RAISES = Table(
     {
         "torch's trace bounds the result's size without broadcasting": "masked_select",
         "torch's trace gives the indices the input's dtype": "unique unique_consecutive",
-        "its result is sparse": "to_sparse",
     }
 )
 

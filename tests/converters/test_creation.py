@@ -19,6 +19,6 @@ def test_tensors_are_made_in_the_engine(dtype):
 def test_fractional_steps():
     def model(x):
         n = x.shape[0]
-        return torch.linspace(-1, 2.5, n, device=x.device), torch.arange(n, device=x.device) * 0.1
+        return torch.linspace(-1, n, 5, device=x.device), torch.arange(n, device=x.device) * 0.1
 
     check(model, *[(torch.zeros(n),) for n in (1, 2, 7)], inputs=[ranged([(1, 4, 8)])])

@@ -14,6 +14,7 @@ import pytest
 import torch
 from harness import DEVICE, RUNTIME, assert_close, on_device
 from opinfo_samples import FLOATS, Model, draw, dtypes_of, op_db, ranges, shrinkable
+from torch.utils import _pytree as pytree
 
 import trtcompile
 
@@ -63,6 +64,7 @@ def compare(name, fast, samples):
 
 
 def difference(name, sample, actual, expected):
+    actual, expected = pytree.tree_map_only(torch.Tensor, torch.Tensor.to_dense, (actual, expected))
     if name in exceptions.UNINITIALIZED:
         actual, expected = ([torch.zeros_like(x) for x in side] for side in (actual, expected))
     if name in exceptions.TIES and sample.tensors[0].dtype != torch.float32:
@@ -96,7 +98,8 @@ def run_dynamic(name, op):
     """Starts from the widest ranges, and narrows them while the op's trace does not hold there."""
     refusal = "no sample has an axis that may change"
     pool = take(draw(op, dtypes_of(op)[0]), 12)
-    for to_one, limit, count in ((True, None, 2), (False, None, 2), (False, 1, 1)):
+    thin = name not in exceptions.NEVER_THIN
+    for to_one, limit, count in ((thin, None, 2), (False, None, 2), (False, 1, 1)):
         count = 1 if name in exceptions.RANDOM else count * DEPTH
         pairs = ((sample, shrinkable(sample, to_one=to_one, limit=limit)) for sample in pool)
         if not (pairs := list(itertools.islice((pair for pair in pairs if pair[1]), count))):

@@ -1,4 +1,4 @@
-"""Elementwise ops where random samples rarely reach: special values, large integers, mixed types."""
+"""Elementwise ops where random samples rarely reach: special values, big integers, mixed types."""
 
 import itertools
 import math

@@ -19,7 +19,7 @@ def _axes(x: Tensor, dims: Dims) -> Sequence[int]:
 
 
 def _count(x: Tensor, dims: Dims) -> Dim:
-    return math.prod(x.shape[axis] for axis in _axes(x, dims)) if x.ndim else 1  # type: ignore[misc]
+    return math.prod(x.shape[axis] for axis in _axes(x, dims)) if x.ndim else 1
 
 
 def _fold(name: str, x: Tensor, dims: Dims) -> Tensor:

@@ -32,7 +32,7 @@ def topk(x: Tensor, k: Dim, dim: int = -1, largest: bool = True, *_: Any) -> tup
         keys = where(x.isnan(), math.inf, keys)
     kind = trt.TopKOperation.MAX if largest else trt.TopKOperation.MIN
     fixed, inputs = (k, {}) if isinstance(k, int) else (1, {1: net.tensor(k, torch.int32)})
-    _, found = net.layers("topk", keys, kind, fixed, axis_mask([axis]), inputs=inputs)
+    found = net.layers("topk", keys, kind, fixed, axis_mask([axis]), inputs=inputs)[1]
     index = Tensor(net, found.trt, found.dtype, replace(x.shape, axis, k))
     values = net.layer("gather_v2", x, index, trt.GatherMode.ELEMENT, axis=axis, shape=index.shape)
     return values, index.to(torch.int64)

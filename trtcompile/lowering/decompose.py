@@ -53,6 +53,9 @@ def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -
     if not isinstance(result, torch.Tensor):
         used = nodes.used_outputs(node)
         result = [x if index in used else None for index, x in enumerate(result)]
+    pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)
+    if any(x is not None and (x.dtype, x.ndim) != (y.dtype, y.ndim) for x, y in pairs):
+        raise Unsupported("the decomposition gives another result than the op")
     recorder.graph.output(recorder.to_nodes(result))
     return recorder.graph
 

@@ -67,7 +67,7 @@ class Tensor:
         return len(self.shape)
 
     def numel(self) -> Dim:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
     def axis(self, dim: int) -> int:
         """`dim` counted from the front."""
