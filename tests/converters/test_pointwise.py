@@ -130,6 +130,6 @@ def test_bytes_wrap_around(dtype):
     check(model, (every, every[torch.randperm(256)]))
 
 
-def test_bytes_with_an_operand_that_eager_wraps_fall_back():
+def test_a_wider_operand_of_bytes_wraps_as_in_eager():
     every = torch.arange(256).byte()
-    check(lambda x, y: (x + 1) // y, (every, torch.tensor(300)), fallbacks=1)
+    check(lambda x, y: (x + 1) // y, (every, torch.tensor(300)))
