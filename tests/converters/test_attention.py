@@ -69,6 +69,7 @@ def test_other_ranks_head_sizes_and_broadcast_masks(dtype):
     check(attend, (*operands(5, 9, dtype, heads=4), padding))
 
 
-def test_half_scores_do_not_overflow():
-    q, k, v = operands(1, 6, torch.float16, heads=4)
-    check(F.scaled_dot_product_attention, (q * 200, k * 200, v))
+@dtypes
+def test_sharp_scores_and_long_sums_keep_their_precision(dtype):
+    q, k, v = operands(4, 2048, dtype, heads=4)
+    check(F.scaled_dot_product_attention, (q * 2, k, v), (q * 0, k, v + 3))

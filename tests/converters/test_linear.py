@@ -37,3 +37,17 @@ def test_float32_is_not_tf32_unless_torch_allows_it():
     x = torch.eye(256) * (1 + 2**-16)
     fast = compile_model(torch.matmul, [x, x])
     assert fast(*on_device((x, torch.eye(256))))[0, 0].item() == 1 + 2**-16
+
+
+def test_infinities_survive_a_float32_product():
+    x = torch.tensor([[torch.inf, 1.0], [-torch.inf, torch.inf], [torch.nan, 1], [0.3, 2]])
+    y = torch.tensor([[1.0, -0.7, 0.0], [2.0, 3.0, torch.inf]])
+    check(torch.matmul, (x, y))
+    check(nn.Linear(2, 3), (x,))
+
+
+def test_an_output_that_another_layer_computes_too_is_written():
+    def model(a, b):
+        return a.div(b, rounding_mode="trunc"), a * 2 + b, a % b, (b + 2 * a) * 3
+
+    check(model, (torch.arange(-3, 4).view(7, 1).int(), torch.tensor([-2, 1, 3]).int()))

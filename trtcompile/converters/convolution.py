@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from trtcompile.converters.padding import padded_to
+from trtcompile.converters.padding import constant_pad, padded_to
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
 from trtcompile.library import trt
+from trtcompile.network import accuracy
 from trtcompile.network.size import Dim
 from trtcompile.network.tensor import Tensor, replace
 
@@ -55,6 +57,8 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
+    if _is_strided_stem(x, weight, stride, dilation, groups):
+        return _stem(x, weight, bias, stride[0], before, out.shape)
     operands = ("convolution_nd", x, weight, bias, groups)
     if max(stride) == 1 or max(dilation) == 1:
         return _layer(*operands, stride, dilation, before, after, out.shape)
@@ -119,24 +123,61 @@ def _layer(
     one, zero = [1] * (rank == 1), [0] * (rank == 1)  # the layer has two or three spatial axes
     x = x.reshape((*[1] * (weight.ndim - x.ndim), *x.shape, *one))
     kernel = weight.to(x.dtype).reshape((*weight.shape, *one))
-    fused = bias is not None and bias.value is not None and kernel.value is not None
-    weights = [trt.Weights() if kernel.value is None else kernel.value]
-    y = x.net.layer(
-        kind,
+    settings = {
+        "stride_nd": [*stride, *one],
+        "dilation_nd": [*dilation, *one],
+        "pre_padding": [*before, *zero],
+        "post_padding": [*after, *zero],
+        "num_groups": groups,
+        "shape": (x.shape[0], *shape[-rank - 1 :], *one),
+    }
+
+    def product(x: Tensor, kernel: Tensor, *fixed_bias: Any) -> Tensor:
+        weights = trt.Weights() if kernel.value is None else kernel.value
+        inputs = {1: kernel} if kernel.value is None else {}
+        operands = (x, shape[-rank - 1], kernel.shape[2:], weights, *fixed_bias)
+        return x.net.layer(kind, *operands, inputs=inputs, **settings)  # type: ignore[arg-type]
+
+    if accuracy.needs_splitting(x, torch.backends.cudnn.conv.fp32_precision):  # type: ignore[attr-defined]
+        return _biased(accuracy.split_product(product, x, kernel).reshape(shape), bias, rank)
+    if bias is None or bias.value is None or kernel.value is None:
+        return _biased(product(x, kernel).reshape(shape), bias, rank)
+    return product(x, kernel, bias.to(x.dtype).value).reshape(shape)
+
+
+def _is_strided_stem(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> bool:
+    plain = x.ndim == weight.ndim == 4 and groups == 1 and max(dilation) == 1
+    few = plain and x.shape[1] in range(1, 5) and weight.value is not None
+    return few and 1 < stride[0] == stride[1] <= min(map(int, weight.shape[2:]))
+
+
+def _stem(
+    x: Tensor, weight: Tensor, bias: Tensor | None, step: int, before: Ints, shape: Sequence[Dim]
+) -> Tensor:
+    """Turns each step x step block of pixels into channels, and convolves those with stride 1.
+
+    Tensor cores are nearly idle on three channels: ResNet-50's first layer took 30% of its time.
+    """
+    assert weight.value is not None
+    batch, channels, *extents = x.shape
+    taps = [-(-int(size) // step) for size in weight.shape[2:]]
+    rows, columns = (size + count - 1 for size, count in zip(shape[2:], taps, strict=True))
+    x = constant_pad(
         x,
-        shape[-rank - 1],
-        kernel.shape[2:],
-        *weights,
-        *([bias.to(x.dtype).value] if bias is not None and fused else []),
-        inputs={1: kernel} if kernel.value is None else {},
-        stride_nd=[*stride, *one],
-        dilation_nd=[*dilation, *one],
-        pre_padding=[*before, *zero],
-        post_padding=[*after, *zero],
-        num_groups=groups,
-        shape=(x.shape[0], *shape[-rank - 1 :], *one),
+        [
+            before[1],
+            columns * step - extents[1] - before[1],
+            before[0],
+            rows * step - extents[0] - before[0],
+        ],
+        0,
     )
-    return _biased(y.reshape(shape), None if fused else bias, rank)
+    blocks = x.reshape((batch, channels, rows, step, columns, step)).permute((0, 1, 3, 5, 2, 4))
+    blocks = blocks.reshape((batch, channels * step * step, rows, columns))
+    height, width = weight.value.shape[2:]
+    kernel = F.pad(weight.value, (0, taps[1] * step - width, 0, taps[0] * step - height))
+    kernel = x.net.constant(F.pixel_unshuffle(kernel, step))
+    return _layer("convolution_nd", blocks, kernel, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
 
 
 def _biased(y: Tensor, bias: Tensor | None, rank: int) -> Tensor:

@@ -20,6 +20,9 @@ from trtcompile.runtime.spec import OutputSpec
 
 MAX_RANK = 8
 
+#: Constants up to this many elements may be shapes, whose values TensorRT reads at once.
+_SMALL = 64
+
 _INTEGER_OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -56,7 +59,7 @@ class Network:
         self._serial = itertools.count()
         self._axes: dict[sympy.Expr, tuple[Tensor, int]] = {}  # where a size can be read off
         self._sizes: dict[Any, Tensor] = {}
-        self._marked: set[str] = set()
+        self._layers: dict[str, Any] = {}  # by all that defines them, so that none is added twice
 
     @property
     def table(self) -> ProfileTable:
@@ -81,11 +84,12 @@ class Network:
         return tensor
 
     def output(self, name: str, tensor: Tensor, updates: int | None = None) -> None:
-        if tensor.trt.is_network_input or tensor.trt.name in self._marked:
-            tensor = self.layer("identity", tensor)
+        if updates is None:
+            # A copy, which is free unless the tensor is an input or another output. TensorRT-RTX
+            # 1.6 leaves an output unwritten if it finds that another layer computes the same.
+            tensor = self.layer("identity", tensor, metadata=name)
         self.journal.append(f"output {name} {tensor.trt.name} {updates}")
         tensor.trt.name = name
-        self._marked.add(name)
         self.definition.mark_output(tensor.trt)
         self.outputs.append(OutputSpec(name, tensor.dtype, updates))
 
@@ -205,6 +209,11 @@ class Network:
         args = unwrap(args)
         extra = {index: unwrap(tensor) for index, tensor in (inputs or {}).items()}
         attributes = {key: unwrap(value) for key, value in attributes.items()}
+        contents = [x.flatten().tolist() if x.numel() <= _SMALL else id(x) for x in held]
+        if (
+            key := f"{kind} {described} {list(extra)} {list(attributes)} {contents}"
+        ) in self._layers:
+            return self._layers[key]
         layer = getattr(self.definition, f"add_{kind}")(*args)
         if layer is None:
             raise Unsupported(f"TensorRT refused a {kind} layer")
@@ -216,6 +225,7 @@ class Network:
             setattr(layer, key, value)
         for index in range(layer.num_outputs):
             layer.get_output(index).name = f"{name}:{index}"
+        self._layers[key] = layer
         if held:
             self.weights[name] = held
         self.journal.append(f"{name} {described} {list(extra)} {list(attributes)}")
@@ -223,7 +233,7 @@ class Network:
 
     def _on_host(self, value: torch.Tensor) -> torch.Tensor:
         _check_type(value.dtype, value.ndim)
-        if self._trial and value.numel() > 64:  # TensorRT reads those that could be shapes
+        if self._trial and value.numel() > _SMALL:
             return torch.empty_like(value, device="cpu", memory_format=torch.contiguous_format)
         return value.detach().resolve_neg().contiguous().cpu()
 

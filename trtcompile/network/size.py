@@ -106,6 +106,14 @@ def always_at_most(a: Dim, b: Dim) -> bool:
         return False
 
 
+def is_one_in_a_profile(size: Dim) -> bool:
+    """Whether some profile fixes the size at 1. TensorRT picks other kernels for that profile."""
+    if isinstance(size, int):
+        return size == 1
+    known = size.expr.free_symbols <= size.symbols.ranges.keys()
+    return known and any(sizes.min == sizes.max == 1 for sizes in size.symbols.range(size.expr))
+
+
 def smaller(a: Dim, b: Dim) -> Dim:
     return a if always_at_most(a, b) else b if always_at_most(b, a) else _either(Min, a, b)
 

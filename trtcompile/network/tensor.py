@@ -11,6 +11,7 @@ import torch
 
 from trtcompile.errors import Unsupported
 from trtcompile.library import TRT_DTYPES, trt
+from trtcompile.network import accuracy
 from trtcompile.network.size import Dim, Size
 
 if TYPE_CHECKING:
@@ -164,7 +165,16 @@ class Tensor:
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1 - transpose])
         plain = trt.MatrixOperation.NONE
         form = trt.MatrixOperation.TRANSPOSE if transpose else plain
-        return self.net.layer("matrix_multiply", a, plain, b, form, shape=shape)
+
+        def product(x: Tensor, y: Tensor) -> Tensor:
+            return self.net.layer("matrix_multiply", x, plain, y, form, shape=shape)
+
+        settings = torch.backends.cuda.matmul
+        if self.dtype == torch.float16 and not settings.allow_fp16_accumulation:
+            return accuracy.accumulated_in_float32(product, a, b)
+        if accuracy.needs_splitting(self, settings.fp32_precision):
+            return accuracy.split_product(product, a, b)
+        return product(a, b)
 
     def reduce(self, name: str, dims: Iterable[int], keepdim: bool = False) -> Tensor:
         axes = {self.axis(dim) for dim in dims}
