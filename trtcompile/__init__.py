@@ -9,15 +9,20 @@ from trtcompile.profiles.pinning import optimization_profile
 
 if TYPE_CHECKING:
     from trtcompile.converters.registry import converter
+    from trtcompile.diagnostics.advisor import ProfileAdvisor
+    from trtcompile.diagnostics.profiler import profile
     from trtcompile.frontend.backend import refresh
     from trtcompile.frontend.compile import compile
+    from trtcompile.frontend.huggingface import StaticCacheLM
     from trtcompile.storage.saved import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Input",
+    "ProfileAdvisor",
     "ProfileError",
+    "StaticCacheLM",
     "TrtCompileError",
     "TrtCompileWarning",
     "Unsupported",
@@ -25,15 +30,19 @@ __all__ = [
     "converter",
     "load",
     "optimization_profile",
+    "profile",
     "refresh",
     "save",
 ]
 
 # Imported on first use, so that a program that only runs saved models never loads the compiler.
 _LAZY = {
+    "ProfileAdvisor": "diagnostics.advisor",
+    "StaticCacheLM": "frontend.huggingface",
     "compile": "frontend.compile",
     "converter": "converters.registry",
     "load": "storage.saved",
+    "profile": "diagnostics.profiler",
     "refresh": "frontend.backend",
     "save": "storage.saved",
 }

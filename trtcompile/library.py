@@ -58,6 +58,8 @@ class _Logger(trt.ILogger):  # type: ignore[name-defined]
 
     def log(self, severity: Any, message: str) -> None:
         errors = getattr(self.thread, "errors", None)
+        if (lines := getattr(self.thread, "transcript", None)) is not None:
+            lines.append(f"[{severity.name}] {message}")
         if int(severity) > int(trt.ILogger.ERROR):
             log.log(logging.INFO if severity == trt.ILogger.WARNING else logging.DEBUG, message)
         elif errors is None:
@@ -68,6 +70,16 @@ class _Logger(trt.ILogger):  # type: ignore[name-defined]
 
 
 LOGGER = _Logger()
+
+
+@contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collects all that TensorRT logs in the block, whatever the level of the logger."""
+    LOGGER.thread.transcript = []
+    try:
+        yield LOGGER.thread.transcript
+    finally:
+        LOGGER.thread.transcript = None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from trtcompile.lowering import nodes
 from trtcompile.network.network import Network
 from trtcompile.network.size import Dim, dim
 from trtcompile.network.tensor import Tensor
+from trtcompile.options import Verbosity
 
 #: Keyword arguments about storage, which an engine manages itself.
 _IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
@@ -30,12 +31,13 @@ def declare(net: Network, sources: Iterable[fx.Node]) -> Values:
     return {s: net.input(s.name, fake.dtype, _shape(net, fake)) for s, fake in fakes.items()}
 
 
-def translate(net: Network, node: fx.Node, values: Values) -> None:
+def translate(net: Network, node: fx.Node, values: Values, verbosity: Verbosity = "none") -> None:
     """Adds the layers of `node`, whose inputs are in `values`, and puts its result there."""
     net.scope = ".".join(filter(None, (nodes.module_path(node), node.name)))
-    net.metadata = " | ".join(
-        (nodes.op_name(node), nodes.module_path(node), nodes.source_line(node))
-    )
+    # TensorRT-RTX copies metadata into the plan at every verbosity, and paths are private.
+    source = nodes.source_line(node) if verbosity == "detailed" else ""
+    origin = " | ".join((nodes.op_name(node), nodes.module_path(node), source))
+    net.metadata = "" if verbosity == "none" else origin
     with checked(f"convert {nodes.op_name(node)}"):
         values[node] = _convert(net, node, values)
 

@@ -1,8 +1,11 @@
 """`trtcompile.compile`, for modules and exported programs."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,11 +21,14 @@ from trtcompile.frontend.assumptions import Assumptions
 from trtcompile.frontend.declaration import Declaration, normalize
 from trtcompile.frontend.export import export
 from trtcompile.frontend.pipeline import compile_graph
+from trtcompile.frontend.verify import Verifier
 from trtcompile.lowering import nodes
-from trtcompile.options import Options
+from trtcompile.options import Options, pop_inputs
 from trtcompile.profiles.symbols import Symbols
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
+
+log = logging.getLogger(__name__)
 
 
 def compile(
@@ -37,8 +43,8 @@ def compile(
     `inputs` and `kwarg_inputs` mirror a call of the model, with an `Input` or an example tensor
     for each tensor. An `ExportedProgram` needs neither if its dynamic axes are bounded.
     """
+    args, kwargs = normalize(pop_inputs(options, inputs), kwarg_inputs)
     settings = Options.parse(options)
-    args, kwargs = normalize(inputs, kwarg_inputs)
     if isinstance(model, ExportedProgram):
         declaration = programs.declaration_for(model, args, kwargs)
         tensors = [*programs.user_inputs(model), *model.state_dict.values()]
@@ -51,7 +57,10 @@ def compile(
             f"compile() takes an nn.Module or an ExportedProgram, not a {type(model).__name__}."
         )
     placement = Placement(_device(tensors), settings)
-    return compile_declared(model, declaration, placement, strict=bool(args or kwargs))
+    compiled = compile_declared(model, declaration, placement, strict=bool(args or kwargs))
+    if settings.dryrun:
+        log.warning("%s", compiled.report)  # the lowest level that shows by default
+    return compiled
 
 
 @torch.inference_mode(False)
@@ -82,8 +91,14 @@ def compile_declared(
     table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
 
     signature = declaration.signature(program.call_spec.out_spec)
-    with torch._C._DisableAutocast():
-        return compile_graph(graph, signature, table, symbols, placement)
+    before = copy.deepcopy(graph) if placement.options.verify else None
+    # TensorRT builds for the current GPU.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with torch._C._DisableAutocast():
+            compiled, stages = compile_graph(graph, signature, table, symbols, placement)
+        if before is not None:
+            Verifier(compiled, before, graph, stages, symbols, leaves, eager).check()
+    return compiled
 
 
 def _device(values: Sequence[Any]) -> torch.device:

@@ -6,29 +6,25 @@ import warnings
 import torch
 from torch import fx
 
-from trtcompile.converters.translate import declare, translate
 from trtcompile.diagnostics.report import EngineSummary, Fallback, Report
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
-from trtcompile.library import checked
+from trtcompile.frontend.dump import Dump
+from trtcompile.frontend.stages import build_engine, convert
 from trtcompile.lowering import nodes
 from trtcompile.lowering.caches import update_caches_in_place
 from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.precision import mix_precision, quantize_weights
 from trtcompile.lowering.rewrites import rewrite
 from trtcompile.lowering.sizes import inline_sizes
-from trtcompile.network.build import build
-from trtcompile.network.network import Network
 from trtcompile.partition.host import HostWriter
 from trtcompile.partition.split import Stage, split
 from trtcompile.partition.support import Support, is_listed
 from trtcompile.profiles.symbols import Symbols
 from trtcompile.profiles.table import ProfileTable
-from trtcompile.reference.evaluator import Evaluator
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.runtime.signature import Signature
-from trtcompile.runtime.spec import EngineSpec
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +35,10 @@ def compile_graph(
     table: ProfileTable,
     symbols: Symbols,
     placement: Placement,
-) -> CompiledModule:
+) -> tuple[CompiledModule, list[Stage]]:
+    """Lowers `graph` in place. Also returns the stage of each engine."""
     options, device = placement.options, placement.device
+    dump = Dump(options.debug_dir)
 
     def keep(node: fx.Node) -> bool:
         """Whether lowering must leave the node as it is, for PyTorch to run."""
@@ -71,13 +69,16 @@ def compile_graph(
     host = HostWriter(graph, symbols, device)
     engines: list[Engine] = []
     summaries: list[EngineSummary] = []
-    for stage in stages:
+    built: list[Stage] = []
+    for number, stage in enumerate(stages):
         engine = None
+        name = f"engine_{len(summaries)}" if stage.in_engine else "pytorch"
+        dump.graph(f"{number}_{name}", stage)
         if stage.in_engine:
-            name = f"engine_{len(summaries)}"
             try:
-                net = _convert(stage, symbols, options.dryrun)
-                engine = None if options.dryrun else _build(name, net, placement)
+                with dump.build_log(f"{number}_{name}"):
+                    net = convert(stage, stage.outputs, symbols, options)
+                    engine = None if options.dryrun else build_engine(name, stage, net, placement)
             except TrtCompileError as error:
                 span = f"the {len(stage.ops)} ops from {nodes.describe(stage.ops[0])} on"
                 if full:
@@ -93,6 +94,7 @@ def compile_graph(
                 summaries.append(EngineSummary(name, len(stage.ops), size, net.table))
         if engine:
             engines.append(engine)
+            built.append(stage)
             host.run_in_engine(stage, net.size_inputs)
         else:
             host.run_in_torch(stage)
@@ -101,31 +103,9 @@ def compile_graph(
     compiled = CompiledModule(signature, table, *host.finish(), engines, report, placement)
     if log.isEnabledFor(logging.INFO):
         log.info("%s", compiled.report)
-    return compiled
-
-
-def _convert(stage: Stage, symbols: Symbols, dryrun: bool) -> Network:
-    net = Network(symbols, trial=dryrun)
-    with checked("define the network"):
-        values = declare(net, stage.inputs)
-        for node in stage.calls:
-            translate(net, node, values)
-        inputs, in_place = stage.inputs, stage.in_place
-        for node in stage.outputs:
-            updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
-            net.output(node.name, values[node], updates)
-    return net
-
-
-def _build(name: str, net: Network, placement: Placement) -> Engine:
-    spec = EngineSpec(name, net.table, tuple(net.outputs))
-    plan = build(net, placement.options)
-    evaluator = None
-    if placement.runtime == "reference":
-        # Copies, so that like the plan they ignore later changes to the model.
-        weights = {layer: list(map(torch.clone, held)) for layer, held in net.weights.items()}
-        evaluator = Evaluator(net.definition, weights)
-    return Engine(spec, plan, placement, evaluator)
+    if options.debug_dir is not None:
+        dump.write("report.json", compiled.report.to_json())
+    return compiled, built
 
 
 def _fallbacks(graph: fx.Graph, reasons: dict[fx.Node, str]) -> tuple[Fallback, ...]:

@@ -11,10 +11,11 @@ import torch
 import xxhash
 
 from trtcompile import __version__
+from trtcompile.diagnostics.progress import monitored
 from trtcompile.errors import TensorRTError
 from trtcompile.library import COMPUTE_CAPABILITIES, IS_RTX, checked, trt
 from trtcompile.network.network import Network
-from trtcompile.options import RUNTIME_OPTIONS, Options
+from trtcompile.options import BUILDER_OPTIONS, Options
 from trtcompile.storage.cache import Cache, key
 from trtcompile.storage.container import tensor_bytes
 
@@ -27,7 +28,8 @@ _OPAQUE = re.compile(r"\barray\(| at 0x")
 def build(net: Network, options: Options) -> bytes:
     cache = Cache.of(options)
     name = cache and _key(net, options)
-    if cache and name and (plan := cache.get(name)):
+    # A build log needs a build.
+    if cache and name and options.debug_dir is None and (plan := cache.get(name)):
         log.info("Found the engine in %s", cache.folder / name)
         return plan
     start = time.perf_counter()
@@ -69,13 +71,9 @@ def _key(net: Network, options: Options) -> str | None:
     for held in net.weights.values():
         for weights in held:
             digest.update(tensor_bytes(weights))
-    settings = {
-        name: sorted(value) if isinstance(value, frozenset) else value
-        for name, value in vars(options).items()
-        if name not in RUNTIME_OPTIONS
-    }
-    # Only a detailed plan shows source lines, so others survive edits that move the model's code.
-    sources = [x.metadata for x in layers] if options.profiling_verbosity == "detailed" else None
+    settings = {name: getattr(options, name) for name in BUILDER_OPTIONS}
+    # Only a detailed plan holds source lines, so others survive edits that move the model's code.
+    sources = [x.metadata for x in layers]
     tf32 = allows_tf32(net), os.environ.get("NVIDIA_TF32_OVERRIDE")
     network = digest.hexdigest(), len(layers), net.symbols.names, sources
     return key("engine", network, settings, tf32, __version__, _gpu())
@@ -88,8 +86,9 @@ def _gpu() -> str | None:
 def _build(net: Network, options: Options, cache: Cache | None) -> bytes:
     # RTX times no kernels. For standard TensorRT, the timings of one build speed up the next.
     timed = None if IS_RTX else cache
-    with checked("build the engine"):
+    with monitored() as monitor, checked("build the engine"):
         config = _configure(net, options)
+        config.progress_monitor = monitor
         if timed:
             timings = _attach_timings(config, timed.get(name := key("timing", _gpu())))
         plan = net.builder.build_serialized_network(net.definition, config)
@@ -119,7 +118,7 @@ def _configure(net: Network, options: Options) -> Any:
     )
     if not allows_tf32(net):
         config.clear_flag(trt.BuilderFlag.TF32)
-    if options.workspace_size is not None:
+    if options.workspace_size:  # as in Torch-TensorRT, 0 sets no limit
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_size)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level

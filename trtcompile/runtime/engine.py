@@ -1,11 +1,15 @@
 """`Engine`: one TensorRT plan, with the same interface on every runtime."""
 
+import typing
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
-from trtcompile.errors import ProfileError
+from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.library import trt
+from trtcompile.options import Verbosity
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.placement import Placement
@@ -25,6 +29,7 @@ class Engine(Profiled):
         self._spec, self._table, self._evaluate = spec, spec.table, evaluate
         self._kernels = b""  # those that came in a saved file
         self._pin = AUTO if placement.options.auto_select_profiles else 0
+        self._nvtx_verbosity = placement.options.profiling_verbosity
         self._place(placement)
 
     @property
@@ -52,6 +57,24 @@ class Engine(Profiled):
     def auto_select_profiles(self, enabled: bool) -> None:
         self._pin = AUTO if enabled else self.active_profile_index
 
+    @property
+    def nvtx_verbosity(self) -> Verbosity:
+        """How much TensorRT tells Nsight Systems, up to the `profiling_verbosity` of the build."""
+        return self._nvtx_verbosity
+
+    @nvtx_verbosity.setter
+    def nvtx_verbosity(self, verbosity: Verbosity) -> None:
+        levels, built = typing.get_args(Verbosity), self._placement.options.profiling_verbosity
+        if verbosity not in (allowed := levels[: levels.index(built) + 1]):
+            raise TrtCompileError(
+                f"nvtx_verbosity must be {' or '.join(map(repr, allowed))} for an engine built "
+                f"with profiling_verbosity={built!r}, not {verbosity!r}."
+            )
+        with self._placement.lock:
+            self._nvtx_verbosity = verbosity
+            if self._executor:
+                self._executor.nvtx_verbosity = _code(verbosity)
+
     def forward(self, *inputs: Any) -> torch.Tensor | tuple[torch.Tensor, ...]:
         outputs = self._run(inputs, AUTO)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -64,7 +87,11 @@ class Engine(Profiled):
         return super().__getstate__() | {"_executor": None}
 
     def _run(self, inputs: Sequence[Any], selected: int) -> list[torch.Tensor]:
-        return (self._executor or self._load()).run(inputs, self._follow(selected))
+        executor = self._executor or self._load()
+        if not profiler._is_profiler_enabled:  # an idle record_function costs microseconds
+            return executor.run(inputs, self._follow(selected))
+        with profiler.record_function(f"trtcompile::{self._spec.name}"):
+            return executor.run(inputs, self._follow(selected))
 
     def _follow(self, selected: int) -> int:
         """The profile that the model selected, unless this engine is pinned."""
@@ -99,7 +126,13 @@ class Engine(Profiled):
     def _load(self) -> Executor:
         with self._placement.lock:
             if self._executor is None:
-                self._executor = self._placement.executor(
+                executor = self._placement.executor(
                     self._spec, self.plan, self._kernels, self._evaluate
                 )
+                executor.nvtx_verbosity = _code(self._nvtx_verbosity)
+                self._executor = executor
             return self._executor
+
+
+def _code(verbosity: Verbosity) -> int:
+    return int(getattr(trt.ProfilingVerbosity, verbosity.upper()))

@@ -1,0 +1,71 @@
+"""Measures how much rounding alone can change a computation's results."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCT = re.compile(r"mm\b|matmul|linear\.|einsum|attention")
+
+
+def precision_of(op: Any, result: torch.Tensor) -> float:
+    """The relative error with which a right kernel may compute this result."""
+    if not result.is_floating_point():
+        return 1.0
+    flag = None
+    if "conv" in str(op):
+        flag = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    elif _PRODUCT.search(str(op)):
+        flag = torch.backends.cuda.matmul.fp32_precision
+    # Long sums in float32 lose more units than half types, which accumulate in float32.
+    least = 2**-10 if result.is_cuda and flag == "tf32" else 2**-16
+    return max(torch.finfo(result.dtype).eps, least)
+
+
+class Jitter(TorchDispatchMode):
+    """Adds a random error of the size of rounding to every float that an op computes."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seeds = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not isinstance(op, torch._ops.OpOverload) or op.is_view or op._schema.is_mutable:
+            return result
+        if not any(map(_is_float, pytree.tree_leaves(args))):
+            return result
+        return pytree.tree_map_only(_is_float, lambda x: self._shaken(op, x), result)
+
+    def _shaken(self, op: Any, x: torch.Tensor) -> torch.Tensor:
+        seed = int(torch.randint(2**31, (), generator=self._seeds, device="cpu"))
+        generator, error = torch.Generator(x.device).manual_seed(seed), precision_of(op, x)
+        factor = torch.empty_like(x, dtype=torch.float32)
+        shaken = (x * factor.uniform_(1 - error, 1 + error, generator=generator)).to(x.dtype)
+        return shaken.where(shaken.isfinite(), x)  # masks hold the largest finite number
+
+
+def distance(actual: Any, expected: Any) -> float:
+    """The largest error among floats, and the number of errors among integers."""
+    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
+        comparable = type(actual) is type(expected) and isinstance(actual, int | float)
+        return abs(actual - expected) if comparable else math.inf
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return math.inf
+    actual = actual.to(expected.device)
+    unequal = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if not (expected.is_floating_point() or expected.is_complex()) or not unequal.any():
+        return int(unequal.sum())
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
+    return math.inf if math.isnan(error) else error
+
+
+def _is_float(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return is_dense and value.is_floating_point() and value.itemsize > 1
