@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import profiler
 
 from trtcompile.diagnostics.report import Report
 from trtcompile.errors import TrtCompileError
@@ -69,6 +70,9 @@ class CompiledModule(Profiled):
             self._check_unshared(inputs)
         if self._is_one_engine:
             outputs = self._program.code.forward(self._engines, profile, *inputs, *state)
+        elif profiler._is_profiler_enabled:  # a replay does not pass through the engines
+            with profiler.record_function("trtcompile::model"):
+                outputs = self._run_mixed(inputs, state, profile)
         else:
             outputs = self._run_mixed(inputs, state, profile)
         return self._signature.unflatten(outputs)
