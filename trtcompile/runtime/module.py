@@ -119,7 +119,7 @@ class CompiledModule(Profiled):
             return  # spares a model with many caches the comparison of every pair
         for written in self._program.mutated_inputs:
             for index, other in enumerate(inputs):
-                if index != written and specs[index].dtype and _overlap(inputs[written], other):
+                if index != written and specs[index].dtype and overlap(inputs[written], other):
                     raise TrtCompileError(
                         f"The model writes to input {specs[written].name!r}, which shares memory "
                         f"with input {specs[index].name!r}. Pass a clone of one of them."
@@ -166,7 +166,7 @@ class CompiledModule(Profiled):
         return self
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the two spans of memory meet, whatever the gaps within them."""
 
     def end(x: torch.Tensor) -> int:
