@@ -2,12 +2,14 @@
 
 import collections
 import copy
+import io
 import warnings
 
 import pytest
 import torch
 from harness import DEVICE, Function, assert_close, assert_matches, check, compile_model, on_device
 from torch import nn
+from torch.export.passes import move_to_device_pass
 
 import trtcompile
 from trtcompile import Input, TrtCompileError, TrtCompileWarning
@@ -132,11 +134,88 @@ def test_outputs_alias_what_they_alias_in_eager():
         lambda x, y: (z := x + 1, row := z[0], z.mul_(y), row * 2)[-1],
         lambda x, y: (z := x + 1, same := z.float(), z.mul_(y), same * 2)[-1],
         lambda x, y: x.half().add_(y) + x.clone().ge_(y),
+        lambda x, y: (z := x + y, torch.einsum("ii->i", z[:, :2]).add_(1), z * 2)[-1],
     ],
-    ids=["chain", "view", "swap", "older view", "no-op cast", "cast to the target"],
+    ids=["chain", "view", "swap", "older view", "no-op cast", "cast to the target", "einsum"],
 )
 def test_mutation(model):
     check(model, (torch.randn(2, 3), torch.randn(2, 3)))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step, **buffers):
+        super().__init__()
+        self.step = step
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "through a view"])
+def test_a_written_buffer_may_share_storage_but_not_elements(part):
+    def step(self, x):
+        (self.a if part.start is None else self.a[part]).add_(x[part])
+        return self.a + self.b
+
+    memory = randn(6)
+    check(Stateful(step, a=memory[:3], b=memory[3:]), (torch.randn(3),), (torch.randn(3),))
+    with pytest.raises(TrtCompileError, match="shares memory"):
+        compile_model(Stateful(step, a=memory[:3], b=memory[2:5]), [Input((3,))])
+
+
+def test_assigning_to_a_buffer_leaves_its_old_tensor_alone():
+    def step(self, x):
+        old, self.total = self.total, self.total + x
+        return old, old[1:]
+
+    check(Stateful(step, total=torch.randn(3)), (torch.randn(3),), (torch.randn(3),))
+
+
+def test_a_buffer_cannot_change_shape():
+    model = Stateful(lambda self, x: setattr(self, "last", x.sum()), last=torch.zeros(3))
+    with pytest.raises(TrtCompileError, match=r"buffer 'last', torch.float32 \(3,\), by"):
+        compile_model(model, [Input((3,))])
+
+
+def test_a_python_counter_gets_a_warning():
+    def step(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    model = Stateful(step)
+    model.calls = 0
+    with pytest.warns(TrtCompileWarning, match="forward changes 'calls'"):
+        compile_model(model, [Input((3,))])
+    assert model.calls == 0
+
+
+def reloaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+def moved(program):
+    program.example_inputs = None  # real tensors cannot come back from the meta device
+    return move_to_device_pass(move_to_device_pass(program, "meta"), DEVICE)
+
+
+@pytest.mark.parametrize("change", [reloaded, moved])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_program_keeps_its_aliases_when_it_has_lost_its_storages(change, writes):
+    def model(x):
+        z = x + torch.arange(4, device=x.device)
+        row = z[0]
+        if writes:
+            torch.dropout(z, 0.5, train=False).add_(1)
+        return x.reshape(-1), row * 2
+
+    shapes = [({0: torch.export.Dim("rows", min=2, max=6)},)]
+    program = torch.export.export(Function(model), (randn(3, 4),), dynamic_shapes=shapes)
+    fast, x = compile_model(change(program)), randn(5, 4)
+    assert_matches(fast, model, (torch.randn(2, 4),), (torch.randn(6, 4),))
+    assert fast(x)[0].data_ptr() == x.data_ptr()
 
 
 def test_a_written_input_may_not_be_passed_twice():

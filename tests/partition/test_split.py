@@ -93,7 +93,7 @@ def test_a_dry_run_reports_engines_and_builds_none():
         (lambda y: y.view(*[1] * 8, -1).neg().flatten(), "rank 8"),
         (
             lambda y: torch.cond(
-                y.sum() > 0, lambda z: z.view(-1) * 2, lambda z: z.view(-1) * 3, (y,)
+                y.sum() > 0, lambda z: z.view(-1) * 2, lambda z: z.view(-1) * z.new_tensor(3), (y,)
             ),
             "no converter",
         ),

@@ -1,10 +1,12 @@
 """Reads an `ExportedProgram`: its inputs and their ranges, its graph, and its guards."""
 
+import copy
+import functools
 import math
 import operator
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import sympy
 import torch
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.frontend import state
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.lowering import nodes
 from trtcompile.lowering.functional import is_write_back, make_functional
@@ -44,10 +47,10 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
 
 def declaration_for(program: ExportedProgram, inputs: Any, kwarg_inputs: Any) -> Declaration:
     """The user's declaration, checked against the program; with none, the program's own."""
-    traced = _as_traced(program)
+    traced = as_traced(program)
     positional = traced.positional
     if not inputs and not kwarg_inputs:
-        leaves = [_own_range(program, *pair) for pair in traced.leaves]
+        leaves = [own_range(program, *pair) for pair in traced.leaves]
         return Declaration.of(
             positional, {}, *pytree.tree_unflatten(leaves, program.call_spec.in_spec)
         )
@@ -68,13 +71,12 @@ def functional_graph(program: ExportedProgram, retrace: bool) -> fx.Graph:
     Its placeholders are the tensors and dynamic ints among the inputs.
     """
     if retrace or not make_functional(graph := _unlift(program)):
-        with warnings.catch_warnings():  # torch 2.11 warns of its own use of LeafSpec
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            make_functional(graph := _unlift(program.run_decompositions({})))
+        make_functional(graph := _unlift(_functionalized(program)))
     for node in nodes.calls(graph):
         if is_write_back(node) and "constant" in (meta := node.all_input_nodes[0].meta):
             meta["attribute"] = meta.pop("constant")
     nodes.remove_dead(graph)
+    state.check_unshared(graph)
     return graph
 
 
@@ -102,11 +104,49 @@ def declared_ranges(program: ExportedProgram) -> list[Guard]:
     ]
 
 
-def _as_traced(program: ExportedProgram) -> Declaration:
+def as_traced(program: ExportedProgram) -> Declaration:
     args, kwargs = pytree.tree_unflatten(user_inputs(program), program.call_spec.in_spec)
     recorded = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
     positional = (recorded or [f"arg_{i}" for i in range(len(args))])[: len(args)]
     return Declaration.of(positional, {}, args, kwargs)
+
+
+def _functionalized(program: ExportedProgram) -> ExportedProgram:
+    if stale := state.stale_reads(program.graph):
+        raise TrtCompileError(
+            f"The model assigns a new tensor to a buffer and keeps using the old one, "
+            f"{stale[0][1].name!r}. Clone the old value before the assignment."
+        )
+    # Torch would take for a copy any view whose schema does not say so, as einsum's "ii->i".
+    unmarked: Any = {
+        op: functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+        for node in nodes.calls(program.graph)
+        if nodes.is_core(node) and (op := cast(Any, node.target))._can_decompose()
+        if not any(result.alias_info for result in op._schema.returns) and nodes.viewed(node)
+    }
+    if unmarked.pop(nodes.aten.dropout.default, None):
+        program = _without_idle_dropout(program)
+    try:
+        with warnings.catch_warnings():  # torch 2.11 warns of its own use of LeafSpec
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            return program.run_decompositions(unmarked)
+    except Exception as error:
+        raise TrtCompileError(
+            "torch.export could not remove the model's in-place ops. Check that no buffer that it "
+            f"writes to shares memory with another.\n{type(error).__name__}: {error}"
+        ) from error
+
+
+def _without_idle_dropout(program: ExportedProgram) -> ExportedProgram:
+    """Torch 2.11 makes a copy of it, and takes no other decomposition."""
+    graph = copy.deepcopy(program.graph)
+    for node in graph.find_nodes(op="call_function", target=nodes.aten.dropout.default):
+        if source := nodes.viewed(node):
+            node.target, node.args, node.kwargs = nodes.aten.alias.default, (source,), {}
+    result = copy.copy(program)
+    result._graph_module = fx.GraphModule(program.graph_module, graph)
+    result._graph_module.meta.update(program.graph_module.meta)
+    return result
 
 
 def _unlift(program: ExportedProgram) -> fx.Graph:
@@ -129,6 +169,13 @@ def _unlift(program: ExportedProgram) -> fx.Graph:
             node.meta["attribute"] = value
     for node in graph.find_nodes(op="call_function", target=nodes.aten.copy_.default):
         node.meta.setdefault("val", node.all_input_nodes[0].meta["val"])
+    for node in nodes.calls(graph):  # move_to_device_pass leaves devices as strings
+        if isinstance(device := nodes.arguments(node).get("device"), str):
+            if "device" in node.kwargs:
+                node.update_kwarg("device", torch.device(device))
+            else:
+                node.update_arg(list(nodes.arguments(node)).index("device"), torch.device(device))
+    state.separate_assignments(graph)
     return graph
 
 
@@ -141,7 +188,7 @@ def _kind(leaf: Any) -> str:
     return f"a {leaf.dtype} tensor of rank {rank}"
 
 
-def _own_range(program: ExportedProgram, name: str, value: Any) -> Any:
+def own_range(program: ExportedProgram, name: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor | torch.SymInt):
         return value
     axes = []
@@ -173,7 +220,7 @@ def _replay_saved_guards(program: ExportedProgram) -> None:
 
     Running them on the symbolic inputs records them as guards again.
     """
-    traced = _as_traced(program)
+    traced = as_traced(program)
     arguments = {"args": list(traced.arguments.values())[: traced.num_args]} | traced.arguments
     for source in getattr(program, "_guards_code", ()):
         code = compile(source, "a guard saved with the program", "eval")

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import sympy
@@ -23,6 +23,8 @@ from trtcompile.profiles.symbols import SYMBOLIC, Symbols, excludes_only_thin
 
 log = logging.getLogger(__name__)
 
+_UNSAFE_VIEW = nodes.aten._unsafe_view.default
+
 
 def expansions(node: fx.Node, symbols: Symbols) -> Iterator[fx.Graph]:
     """Graphs that compute the same as `node` from its inputs that are not constants."""
@@ -38,6 +40,34 @@ def expansions(node: fx.Node, symbols: Symbols) -> Iterator[fx.Graph]:
             nodes.remove_dead(graph)
             fold_constants(graph)
             yield graph
+
+
+def core_ops(node: fx.Node) -> list[Any]:
+    """The ops that a composite op stands for, as `convolution` for `conv2d`; else none.
+
+    Views count only where they are all there is to it.
+    """
+    op: Any = node.target
+    if not nodes.is_core(node) or not op._can_decompose() or nodes.mutates(node):
+        return []
+    if "core_ops" not in node.meta:
+        listener = _Listener()
+        with suppress(Exception), nodes.retracing(node), listener:
+            op.decompose(*nodes.traced(node.args), **nodes.traced(node.kwargs))
+        working = [x for x in listener.ops if not x.is_view and x is not _UNSAFE_VIEW]
+        node.meta["core_ops"] = working or listener.ops
+    return node.meta["core_ops"]
+
+
+class _Listener(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "aten":
+            self.ops.append(op)
+        return op(*args, **(kwargs or {}))
 
 
 def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -> fx.Graph:
@@ -87,7 +117,9 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         leaves = pytree.tree_leaves(result)
         if any(isinstance(x, torch.Tensor) for x in leaves):
-            self._track(self.graph.call_function(op, *self.to_nodes((args, kwargs or {}))), result)
+            self._track(
+                nodes.add_call(self.graph, op, *self.to_nodes((args, kwargs or {}))), result
+            )
         elif torch.Tag.data_dependent_output in op.tags and isinstance(result, SYMBOLIC):
             raise Unsupported("the decomposition reads tensor data")
         return result

@@ -47,6 +47,7 @@ def make_functional(graph: fx.Graph) -> bool:
         for inner in module.modules()
         if isinstance(inner, fx.GraphModule)
         for call in nodes.calls(inner.graph)
+        if call.target is not aten.detach_.default  # follows each torch.tensor(...)
     ]
     return not any(_has_hidden_effect(node) for node in body + nested)
 

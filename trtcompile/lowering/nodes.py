@@ -4,6 +4,7 @@ Graphs have no owning module until the end. A `get_attr` node carries its target
 under "constant" if that never changes, else under "attribute" (a mutated buffer, or a subgraph).
 """
 
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +22,6 @@ aten = torch.ops.aten
 Predicate = Callable[[fx.Node], bool]
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
-_MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
 _ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
 
 
@@ -97,14 +97,29 @@ def viewed(node: fx.Node) -> fx.Node | None:
     if node.target is operator.getitem:
         source: Any = node.args[0]
         return source if viewed(source) else None
-    mine = {x.untyped_storage()._cdata for x in tensors(node) if x.layout is torch.strided}
-    for source in node.all_input_nodes:
-        strided = (x for x in tensors(source) if x.layout is torch.strided)
-        if any(x.untyped_storage()._cdata in mine for x in strided):
-            return source
-    # A program loaded from a file has lost its storages, so the schema must do.
-    surely = getattr(node.target, "is_view", False) and node.target.overloadpacket not in _MAY_COPY  # type: ignore[union-attr]
-    return node.all_input_nodes[0] if surely else None
+    if shared := _sharing(node, tensors(node)):
+        return shared
+    # A program that was loaded or moved has lost its storages. A composite op's schema does not
+    # tell whether it copies (reshape, dropout, einsum), so that one is run again.
+    op: Any = node.target
+    if not is_core(node) or mutates(node) or not tensors(node):
+        return None
+    if op is aten.dropout.default:  # torch 2.11 traces as a copy what eager returns untouched
+        return None if is_random(node) and arguments(node)["p"] else node.all_input_nodes[0]
+    if op._can_decompose():
+        with contextlib.suppress(Exception), retracing(node):
+            return _sharing(node, pytree.tree_leaves(op(*traced(node.args), **traced(node.kwargs))))
+    return node.all_input_nodes[0] if op.is_view else None
+
+
+def _sharing(node: fx.Node, results: list[torch.Tensor]) -> fx.Node | None:
+    """The input of the node that has the storage of one of these results."""
+
+    def storages(values: list[torch.Tensor]) -> set[int]:
+        return {x.untyped_storage()._cdata for x in values if x.layout is torch.strided}
+
+    mine = storages(results)
+    return next((n for n in node.all_input_nodes if mine & storages(tensors(n))), None)
 
 
 def view_chain(node: fx.Node) -> Iterator[fx.Node]:
@@ -137,15 +152,28 @@ def insert_constant(before: fx.Node, value: torch.Tensor) -> fx.Node:
     return node
 
 
+def add_call(graph: fx.Graph, target: Any, args: Any, kwargs: Any) -> fx.Node:
+    """Torch 2.14 warns of symbolic sizes among a new node's arguments, so they are set later."""
+    node = graph.call_function(target)
+    node.args, node.kwargs = args, kwargs
+    return node
+
+
 def insert_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call with the same origin in the user's code as `before`."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
-    # A variant of a traced call asks only questions about sizes that were settled for the original.
-    with (mode := fake_mode(before)), mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        node = add_call(before.graph, target, args, kwargs)
+    with retracing(before):
         node.meta["val"] = target(*traced(args), **traced(kwargs))
     inherit_origin(node, before)
     return node
+
+
+@contextlib.contextmanager
+def retracing(node: fx.Node) -> Iterator[None]:
+    """For a variant of a traced call, whose questions about sizes were settled for the original."""
+    with (mode := fake_mode(node)), mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        yield
 
 
 def inherit_origin(node: fx.Node, source: fx.Node) -> None:

@@ -14,7 +14,7 @@ from trtcompile.converters.translate import declare, translate
 from trtcompile.errors import TrtCompileError
 from trtcompile.library import TRT_DTYPES, checked
 from trtcompile.lowering import nodes
-from trtcompile.lowering.decompose import expansions
+from trtcompile.lowering.decompose import core_ops, expansions
 from trtcompile.network.network import MAX_RANK, Network
 from trtcompile.profiles.symbols import Symbols
 
@@ -22,8 +22,11 @@ log = logging.getLogger(__name__)
 
 
 def is_listed(node: fx.Node, ops: Collection[str]) -> bool:
-    return isinstance(op := node.target, OpOverload) and (
-        str(op) in ops or str(op.overloadpacket) in ops
+    """Whether `ops` names the call, or what `run_decompositions` would have made of it."""
+    if not ops or not isinstance(node.target, OpOverload):
+        return False
+    return any(
+        str(op) in ops or str(op.overloadpacket) in ops for op in (node.target, *core_ops(node))
     )
 
 

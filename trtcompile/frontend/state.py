@@ -1,0 +1,62 @@
+"""Makes sure that a model's changing buffers can be kept as separate tensors of fixed shape."""
+
+import itertools
+
+import torch
+from torch import fx
+
+from trtcompile.errors import TrtCompileError
+from trtcompile.lowering import nodes
+from trtcompile.lowering.nodes import aten
+from trtcompile.runtime.module import overlap
+
+
+def separate_assignments(graph: fx.Graph) -> None:
+    """Export turns `self.buffer = new` into a write, which must not reach the old tensor."""
+    assignments = _assignments(graph)
+    for node in assignments:
+        old, new = (f"{x.dtype} {tuple(x.shape)}" for x in nodes.traced(node.args[:2]))
+        if old != new and (owner := node.all_input_nodes[0]).op == "get_attr":
+            raise TrtCompileError(
+                f"The model replaces its buffer {owner.target!r}, {old}, by {new}. A buffer must "
+                "keep its type and shape: allocate it whole, or pass it in and return it."
+            )
+    for reader, source in stale_reads(graph):
+        owner = list(nodes.view_chain(source))[-1]
+        first = next(node for node in assignments if node.args[0] is owner)
+        reader.replace_input_with(source, nodes.insert_call(first, aten.clone.default, source))
+
+
+def stale_reads(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
+    """Each use of a buffer's old tensor that comes after its assignment: reader and value."""
+    assigned: set[fx.Node] = set()
+    reads = []
+    for node in (*_assignments(graph), graph.output_node()):
+        sources = node.all_input_nodes[node.op != "output" :] if assigned else []
+        for source in sources:
+            chain = list(nodes.view_chain(source))
+            if chain[-1] in assigned and not any(map(nodes.mutates, chain)):
+                reads.append((node, source))
+        assigned.update(node.all_input_nodes[:1])
+    return reads
+
+
+def check_unshared(graph: fx.Graph) -> None:
+    held = [
+        (node, value)
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(value := node.meta.get("constant", node.meta.get("attribute")), torch.Tensor)
+    ]
+    written = [(node, value) for node, value in held if nodes.is_state(node)]
+    for (node, a), (other, b) in itertools.product(written, held):
+        if node is not other and torch._C._is_alias_of(a, b) and overlap(a, b):
+            raise TrtCompileError(
+                f"The model writes to {node.target!r}, which shares memory with {other.target!r}. "
+                "Keep one tensor, and take the other as a view of it in forward."
+            )
+
+
+def _assignments(graph: fx.Graph) -> list[fx.Node]:
+    """The writes that export has appended. One that it traced is named without its overload."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return [node for node in writes if node.name.startswith("copy__default")]
