@@ -18,7 +18,7 @@ def test_overwriting(dtype, dynamic):
             x.scatter(0, each[:, :1], 1),
             x.index_copy(0, slots, updates),
             x.t().index_copy(-1, slots, updates.t()),
-            x.index_fill(0, slots, 1),
+            x.index_fill(0, slots - x.shape[0], 1),
             x.index_put((slots - x.shape[0],), updates),
             x.index_put((slots, slots % x.shape[1]), updates[:, 0]),
             x.index_put((slots[:, None],), x[0]),

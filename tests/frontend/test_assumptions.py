@@ -69,6 +69,7 @@ class Counter(nn.Module):
         return x * 2
 
 
+@pytest.mark.filterwarnings("ignore:The model's forward changes")
 def test_state_is_compared_but_not_changed():
     with pytest.raises(ProfileError, match="another branch"):
         compile_model(Counter(5), [ROWS])
@@ -157,3 +158,18 @@ def test_a_derived_dimension_takes_only_its_own_form():
 def test_profiles_must_lie_within_the_programs_ranges(dim, inputs, message):
     with pytest.raises(ProfileError, match=message):
         compile_model(export(torch.sin, 4, dim), inputs)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x[1:] * 2, lambda x: x[:, ::2].sin(), lambda x: x.reshape(x.shape[::-1]) + 1],
+    ids=["shift", "step", "equal axes"],
+)
+def test_what_holds_only_at_the_optimum_is_not_assumed(model):
+    calls = [(torch.randn(shape),) for shape in ((1, 1), (2, 2), (3, 5), (5, 2))]
+    check(model, *calls, inputs=[ranged(((1, 2, 5), (1, 2, 5)))])
+
+
+def test_a_recurrent_layer_takes_any_sequence_length():
+    model = nn.Sequential(nn.Tanh(), nn.GRU(4, 3)).eval()
+    check(model, *rows(1, 3, 16), inputs=[ROWS], engines=2, fallbacks=1)

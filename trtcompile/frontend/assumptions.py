@@ -127,8 +127,8 @@ class Assumptions:
                     self._probed[key] = None
                 except (_Differs, _Fails) as problem:
                     self._probed[key] = problem
-                    if isinstance(problem.__cause__, BadIndex):
-                        continue  # other integers may do
+                    if isinstance(problem, _Fails) or isinstance(problem.__cause__, BadIndex):
+                        continue  # other integers and masks may do
                 break
         return self._probed[key]
 

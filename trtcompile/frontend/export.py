@@ -1,18 +1,37 @@
 """Exports a module once, for the union of its profiles."""
 
+import collections
+import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.export._patches import (
+    register_gru_while_loop_decomposition,
+    register_lstm_while_loop_decomposition,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trtcompile.errors import TrtCompileError
+from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend.declaration import Declaration
+from trtcompile.frontend.program import guards, user_inputs
 from trtcompile.profiles.input import Shape
+from trtcompile.profiles.symbols import excludes_only_thin
 from trtcompile.profiles.table import InputSpec, ProfileTable, is_static
+
+#: Keeps a size above 1 through a few slices and halvings, and keeps most of its divisors.
+_ROOM = 32
+
+
+class _Trace(NamedTuple):
+    program: ExportedProgram
+    #: The names of the plain numbers in the model that a call changes.
+    changed: list[str]
+    accidents: int
 
 
 def export(
@@ -20,24 +39,32 @@ def export(
 ) -> ExportedProgram:
     """`Dim.AUTO` lets the model tie axes and add guards freely; both are checked afterwards."""
     failures = []
+    traces: list[_Trace] = []
     first, *others = dict.fromkeys(_example_shapes(table))
-    # To choose a kernel for attention, torch compares sizes, and so ties those that happen to be
-    # equal. The math backend asks nothing, but its result has strides that a `view` may refuse.
-    # The last try covers an optimum at which the axes do not fit together.
-    attempts: list[Any] = [(first, sdpa_kernel(SDPBackend.MATH)), (first, nullcontext())]
-    for shapes, attention in attempts + [(shapes, nullcontext()) for shapes in others[:1]]:
-        pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
-        values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
-        dynamic = torch.export.ShapesCollection()
-        for spec, value in zip(table.inputs, values, strict=True):
-            axes = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO)
-            dynamic[value] = axes if spec.dtype else axes.get(0)
-        args, kwargs = declaration.call(values)
-        try:
-            with attention:
-                return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
-        except Exception as error:
-            failures.append((shapes, error))
+    # Other shapes cover an optimum at which the axes do not fit together, or that is special: two
+    # axes happen to be equal, or something derived, such as x[1:], has size 1.
+    for shapes in dict.fromkeys([first, *others[:1], _enlarged(table, first)]):
+        # To choose a kernel for attention, torch compares sizes, and so ties those that happen to
+        # be equal. The math backend asks nothing, but a `view` may refuse its result's strides.
+        for attention in (sdpa_kernel(SDPBackend.MATH), nullcontext()):
+            try:
+                with attention, _any_sequence_length() if traces else nullcontext():
+                    traces.append(_trace(model, declaration, table, shapes, device))
+                break
+            except Exception as error:
+                failures.append((shapes, error))
+        if traces and not traces[-1].accidents:
+            break
+    if traces:
+        program, changed, _ = min(traces, key=lambda trace: trace.accidents)
+        if changed:
+            warnings.warn(
+                f"The model's forward changes {', '.join(changed)}, but the compiled model repeats "
+                "the values of its first call. Keep such state in a buffer.",
+                TrtCompileWarning,
+                stacklevel=2,
+            )
+        return program
     shapes, cause = failures[1]
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
@@ -47,6 +74,89 @@ def export(
         "takes such inputs, or use torch.compile(backend='trtcompile'), which runs in Python what "
         f"it cannot trace.\n{type(cause).__name__}: {cause}"
     ) from cause
+
+
+def _trace(
+    model: nn.Module,
+    declaration: Declaration,
+    table: ProfileTable,
+    shapes: tuple[Shape, ...],
+    device: torch.device,
+) -> _Trace:
+    pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
+    values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
+    dynamic = torch.export.ShapesCollection()
+    for spec, value in zip(table.inputs, values, strict=True):
+        axes = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO)
+        dynamic[value] = axes if spec.dtype else axes.get(0)
+    args, kwargs = declaration.call(values)
+    numbers = [
+        (f"{path}.{name}".lstrip("."), module, name, value)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in (int, float)
+    ]
+    changed: list[str] = []
+
+    def compare(*_: Any) -> None:  # in a hook, since export puts the attributes back
+        changed.extend(
+            repr(label)
+            for label, module, name, value in numbers
+            if repr(vars(module).get(name)) != repr(value)
+        )
+
+    with model.register_forward_hook(compare), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of an RNN
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
+    return _Trace(program, changed, _accidents(program, table))
+
+
+@contextmanager
+def _any_sequence_length() -> Iterator[None]:
+    """Torch infers an RNN's shapes by unrolling it, unless told to use this slower loop."""
+    with (
+        register_lstm_while_loop_decomposition(),
+        register_gru_while_loop_decomposition(),
+        warnings.catch_warnings(),
+        ExitStack() as cleanup,
+    ):
+        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            op._dispatch_cache.clear()  # which holds the unrolling kernel from the first try
+            cleanup.callback(op._dispatch_cache.clear)
+        yield
+
+
+def _accidents(program: ExportedProgram, table: ProfileTable) -> int:
+    """How many things the trace assumes that may be true of its example alone.
+
+    These are a dynamic axis that is fixed, a size that varies but is taken to be 0 or 1, and a
+    tie between axes that have other ranges or belong to one input.
+    """
+    variables = [x for x in user_inputs(program) if isinstance(x, torch.Tensor | torch.SymInt)]
+    kinds = collections.defaultdict(set)
+    for spec, value in zip(table.inputs, variables, strict=False):
+        for axis, kind in _kinds(spec).items():
+            kinds[str(getattr(value, "shape", (value,))[axis])].add(kind)
+    equalities = (guard.expr for guard in guards(program) if isinstance(guard.expr, sympy.Eq))
+    thin = sum(excludes_only_thin(~equality) for equality in equalities)
+    return thin + sum(len(found) - (not size.isdigit()) for size, found in kinds.items())
+
+
+def _kinds(spec: InputSpec) -> dict[int, Any]:
+    """For each dynamic axis, a key that it shares with the axes that it is likely tied to."""
+    ranges = list(zip(*spec.ranges, strict=True))
+    return {axis: (ranges[axis], ranges[:axis].count(ranges[axis])) for axis in _dynamic_axes(spec)}
+
+
+def _enlarged(table: ProfileTable, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    """Perhaps beyond the profiles, which is harmless: the guards are checked within them."""
+    kinds = dict.fromkeys(kind for spec in table.inputs for kind in _kinds(spec).values())
+    extra = {kind: _ROOM * (index + 1) for index, kind in enumerate(kinds)}
+    return tuple(
+        tuple(n + extra.get(_kinds(spec).get(axis), 0) for axis, n in enumerate(shape))
+        for spec, shape in zip(table.inputs, shapes, strict=True)
+    )
 
 
 def _example(spec: InputSpec, shape: Shape, leaf: Any, device: torch.device) -> Any:

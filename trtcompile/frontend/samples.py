@@ -21,7 +21,7 @@ _ALONG_DIM |= {aten.index_add, aten.index_copy, aten.index_fill, aten.index_redu
 def samples(
     table: ProfileTable, shapes: Sequence[Shape], declared: Sequence[Any], device: torch.device
 ) -> Iterator[list[Any]]:
-    """Seeded inputs, to be tried in turn until their integers are valid as indices.
+    """Seeded inputs, to be tried in turn until the model accepts their indices and masks.
 
     Example tensors among `declared`, which has an entry for each input, are used as given.
     """
@@ -37,7 +37,7 @@ def samples(
             elif spec.dtype.is_floating_point or spec.dtype.is_complex:
                 sample = torch.randn(shape, generator=generator, device="cpu")
             else:
-                sample = (torch.ones if spec.dtype == torch.bool else integers)(shape)
+                sample = integers(shape)
             values.append(sample.to(device, spec.dtype, copy=True))
         yield values
 
@@ -62,16 +62,18 @@ class CheckedIndices(TorchDispatchMode):
         if packet is aten.embedding:
             checks = [(args[1], 0, args[0].shape[0])]
         elif packet in _ALONG_DIM:
-            checks = [(args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1)]
+            size = args[0].shape[args[1]] if args[0].ndim else 1
+            checks = [(args[2], -size if packet is aten.index_fill else 0, size)]
         elif packet in (aten.index, aten.index_put):
             given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
             if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
                 checks = [(x, -n, n) for x, n in given]
         elif "scaled_dot_product" in str(op) and args[1].shape[:-1] != args[2].shape[:-1]:
             raise BadIndex("attention has other keys than values")  # fused kernels do not check
+        accumulates = packet is aten.index_put and any(args[3:])
+        overwrites = packet in (aten.index_copy, aten.index_put) and not accumulates
         for index, low, high in checks:
-            overwrites = packet in (aten.index_copy, aten.index_put) and len(checks) == 1
-            repeats = overwrites and index.unique().numel() < index.numel()
+            repeats = overwrites and len(checks) == 1 and index.unique().numel() < index.numel()
             if repeats or bool(((index < low) | (index >= high)).any()):
                 raise BadIndex(f"an index of {op} is out of range or repeats")
         return op(*args, **(kwargs or {}))
