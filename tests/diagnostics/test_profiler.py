@@ -131,6 +131,11 @@ def test_contexts_get_the_nvtx_verbosity_of_their_engine():
 
 def test_calls_show_in_the_torch_profiler():
     fast = compile_model(torch.relu, [X])
+    mixed = compile_model(lambda x: x.abs().lgamma(), [X], fallbacks=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        for _ in range(3):
+            mixed(X)
+    assert [event.name for event in trace.events()].count("trtcompile::model") == 3
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         for _ in range(3):
             fast(X)

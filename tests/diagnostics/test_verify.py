@@ -1,6 +1,7 @@
 """`verify=True` finds a wrong op, and accepts rounding."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -111,13 +112,20 @@ def test_accepts_rounding(depth, dtype, options):
     compile_model(blocks(depth).to(dtype), [x], verify=True, **options)
 
 
-def test_accepts_a_model_that_amplifies_rounding():
+def test_accepts_a_model_that_amplifies_rounding(wrong_sine):
+    wrong_sine(lambda x: x.unary("SIN") * 2**-11)
+
     def chaotic(x):
         for _ in range(8):
             x = nn.functional.layer_norm(torch.sin(3 * x), (64,))
         return x
 
     compile_model(chaotic, [torch.randn(4, 64).half()], verify=True)
+
+
+def test_equal_elements_may_come_in_any_order():
+    warnings.filterwarnings("ignore", ".*rounding can tip")
+    compile_model(lambda x: x.relu().topk(7), [-torch.rand(8, 32)], verify=True)
 
 
 def test_random_ops_draw_the_same_numbers():

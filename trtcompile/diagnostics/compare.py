@@ -21,7 +21,7 @@ def difference(actual: Any, expected: Any, ulps: float) -> str | None:
     if not unequal.any():
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
-        return f"{int(unequal.sum())} of {expected.numel()} elements differ"
+        return f"other values in {int(unequal.sum())} of {expected.numel()} elements"
     wide = torch.promote_types(expected.dtype, torch.float32)
     error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
     scale = expected.abs().nan_to_num(0, 0, 0).max().item()

@@ -85,7 +85,7 @@ def made_up(table: ProfileTable, profile: int, corner: str, device: torch.device
     return values
 
 
-class _Listener(trt.IProfiler):  # type: ignore[name-defined]
+class _Listener(trt.IProfiler):
     def __init__(self) -> None:
         super().__init__()
         self.times: list[tuple[str, float]] = []

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from trtcompile.library import trt
 
 
-class _Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+class _Monitor(trt.IProgressMonitor):
     def __init__(self, bars: Progress) -> None:
         super().__init__()
         self.interruption: BaseException | None = None

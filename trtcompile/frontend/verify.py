@@ -36,6 +36,7 @@ _OUTPUT_ULPS, _OP_ULPS = 4, 8
 _JITTERED_RUNS = 3
 _STEPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.floor_divide}
 _STEPS |= {aten.remainder, aten.fmod, aten.frac}
+_SORTS = {aten.sort, aten.topk}
 
 #: From a model's flat inputs to its outputs, then the new values of its buffers.
 Run = Callable[[list[Any]], list[Any]]
@@ -132,7 +133,7 @@ class Verifier:
             )
         _warn(
             f"{problem} Each op is right by itself, and the model makes discrete choices from "
-            "floats, which rounding can tip."
+            "floats, which ties or rounding can tip."
         )
 
     def _excess(
@@ -178,15 +179,21 @@ class Verifier:
             return values[argument] if argument in values else nodes.constant(argument)
 
         for node in stage.calls:
-            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
+            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
             with torch._C._DisableAutocast():
                 wanted = node.target(*args, **kwargs)  # type: ignore[operator]
             values[node] = computed.get(node, wanted)
             op: Any = node.args[0] if node.target is operator.getitem else node
-            if node in computed:
-                coarser = precision_of(op.target, wanted) / precision_of(None, wanted)
-                if how := difference(computed[node], wanted, _OP_ULPS * coarser):
-                    return op, how
+            if (given := computed.get(node)) is None:
+                continue
+            if getattr(op.target, "overloadpacket", None) in _SORTS and node.args[1] == 1:
+                # Equal elements may come in any order, so compare what the indices point at.
+                source, axis = (resolve(nodes.arguments(op)[key]) for key in ("self", "dim"))
+                if ((given >= 0) & (given < (source.shape or (1,))[axis])).all():
+                    given, wanted = source.gather(axis, given), source.gather(axis, wanted)
+            coarser = precision_of(op.target, wanted) / precision_of(None, wanted)
+            if how := difference(given, wanted, _OP_ULPS * coarser):
+                return op, how
         return None
 
     def _first_overflow(self, inputs: list[Any], point: Point) -> str:
