@@ -131,7 +131,8 @@ def _build(arguments: Any) -> None:
         raise TrtCompileError(f"There is no folder {arguments.output.parent} to write to.")
     program = _read_program(arguments.program)
     args, kwargs = _declare(program, profiles) if profiles else (None, None)
-    module = trtcompile.compile(program, args, kwarg_inputs=kwargs, **options)
+    with _silenced("trtcompile.frontend.compile"):  # a dry run's report is printed below
+        module = trtcompile.compile(program, args, kwarg_inputs=kwargs, **options)
     if arguments.warmup:
         (module if module._placement.device.type == "cuda" else module.cuda()).warmup()
     print(module.report)
@@ -292,16 +293,16 @@ def _read_program(path: Path) -> torch.export.ExportedProgram:
 
 def _declare(program: Any, profiles: list[tuple[str, dict[str, list[Range]]]]) -> Any:
     """The `inputs` and `kwarg_inputs` that stand for these profiles."""
-    from trtcompile.frontend.program import _as_traced, _own_range
+    from trtcompile.frontend.program import as_traced, own_range
 
-    traced = dict(_as_traced(program).leaves)
+    traced = dict(as_traced(program).leaves)
     variables = [name for name, x in traced.items() if isinstance(x, torch.Tensor | torch.SymInt)]
     for name in sorted({name for _, shapes in profiles for name in shapes} - set(variables)):
         raise TrtCompileError(f"The program has no input {name!r}, only {', '.join(variables)}.")
     for name in variables:
         value = traced[name]
         ranges = [
-            tuple(shapes[name]) if name in shapes else _own_range(program, name, value).ranges[0]
+            tuple(shapes[name]) if name in shapes else own_range(program, name, value).ranges[0]
             for _, shapes in profiles
         ]
         if isinstance(value, torch.SymInt):
@@ -318,17 +319,12 @@ def _declare(program: Any, profiles: list[tuple[str, dict[str, list[Range]]]]) -
 
 
 def _sample_call(module: Any, profile: int, corner: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keyword arguments, and each input's shape. Integers are 0, the safest index."""
-    signature, device = module._signature, module._placement.device
-    leaves, shapes = [], {}
-    for spec in module._table.inputs:
-        shape = shapes[spec.name] = [getattr(axis, corner) for axis in spec.ranges[profile]]
-        if spec.dtype is None:
-            leaves.append(shape[0])
-        elif spec.dtype.is_floating_point:
-            leaves.append(torch.randn(shape, device=device).to(spec.dtype))
-        else:
-            leaves.append(torch.full(shape, spec.dtype == torch.bool, device=device).to(spec.dtype))
+    """Keyword arguments, and each input's shape."""
+    from trtcompile.diagnostics.profiler import made_up
+
+    signature, table = module._signature, module._table
+    leaves = made_up(table, profile, corner, module._placement.device)
+    shapes = {x.name: [getattr(axis, corner) for axis in x.ranges[profile]] for x in table.inputs}
     for index, constant in sorted(signature.constants.items()):
         leaves.insert(index, constant)
     remaining = iter(leaves)
@@ -369,7 +365,7 @@ def _assignment(text: str) -> tuple[str, str]:
 def _option(name: str, text: str) -> Any:
     """JSON, the name of a dtype, a list with commas where the option is one, or else a string."""
     with contextlib.suppress(ValueError):
-        if name not in ("compute_capabilities", "cache_dir"):
+        if name not in ("compute_capabilities", "cache_dir", "debug_dir"):
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     if name in ("compute_capabilities", "torch_executed_ops"):
         return text.split(",")
