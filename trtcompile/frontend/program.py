@@ -85,7 +85,7 @@ def guards(program: ExportedProgram) -> list[Guard]:
     sizes = [n for x in values for n in getattr(x, "shape", [x]) if isinstance(n, torch.SymInt)]
     if not sizes:
         return []
-    env = sizes[0].node.shape_env
+    env: Any = sizes[0].node.shape_env
     if not env.guards:
         _replay_saved_guards(program)
     found = [Guard(env.replace(guard.expr), _origin(guard.sloc)) for guard in env.guards]
@@ -194,7 +194,7 @@ def own_range(program: ExportedProgram, name: str, value: Any) -> Any:
     axes = []
     for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else [value]):
         if not isinstance(size, torch.SymInt):
-            axes.append(Range(size, size, size))
+            axes.append(Range(*[cast(int, size)] * 3))
             continue
         bounds = bound_sympy(size.node.expr, program.range_constraints)
         if not bounds.upper.is_Integer:

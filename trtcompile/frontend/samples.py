@@ -99,7 +99,7 @@ def run_graph(
         value = node.meta.get("constant", node.meta.get("attribute"))
         values[node] = value.clone() if nodes.is_state(node) else value
     for node in nodes.calls(graph):
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         observe(node, values[node])
         for source in node.all_input_nodes:

@@ -49,7 +49,7 @@ def check_unshared(graph: fx.Graph) -> None:
     ]
     written = [(node, value) for node, value in held if nodes.is_state(node)]
     for (node, a), (other, b) in itertools.product(written, held):
-        if node is not other and torch._C._is_alias_of(a, b) and overlap(a, b):
+        if node is not other and b.layout is torch.strided and overlap(a, b):
             raise TrtCompileError(
                 f"The model writes to {node.target!r}, which shares memory with {other.target!r}. "
                 "Keep one tensor, and take the other as a view of it in forward."

@@ -18,7 +18,7 @@ from trtcompile.profiles.symbols import SYMBOLIC, Symbols
 from trtcompile.runtime.program import Program
 
 #: Engine outputs and other devices' kernels may have other strides than the trace saw.
-_ANY_STRIDES = {
+_ANY_STRIDES: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
 }
@@ -48,7 +48,7 @@ class HostWriter:
             if is_write_back(node) and node.args[1] in self._written_in_place:
                 self._values[node] = self._value(node.args[0])
                 continue
-            args, kwargs = fx.node.map_aggregate((node.args, dict(node.kwargs)), self._value)  # type: ignore[misc]
+            args, kwargs = fx.node.map_aggregate((node.args, dict(node.kwargs)), self._value)
             target = _ANY_STRIDES.get(node.target, node.target)
             self._values[node] = self._graph.create_node(
                 "call_function", target, args, kwargs, node.name
