@@ -110,7 +110,7 @@ NOT_EXPORTED = Table(
 RAISES = Table(
     {
         "torch's trace bounds the result's size without broadcasting": "masked_select",
-        "torch's trace gives the indices the input's dtype": "unique unique_consecutive",
+        "torch 2.11's trace gives the indices the input's dtype": "unique unique_consecutive",
     }
 )
 
