@@ -88,7 +88,7 @@ def test_checks_buffers_and_leaves_them_alone(wrong_sine):
 
 
 def test_works_under_torch_compile(wrong_sine):
-    options = {"verify": True, "require_full_compilation": True}
+    options = {"verify": True, "arg_inputs": [trtcompile.Input((4, 8))]}
     x = torch.randn(4, 8, device=DEVICE)
     torch.compiler.reset()
     right = torch.compile(Gate(), backend="trtcompile", options=options)

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.declaration import Declaration, normalize
-from trtcompile.options import Options
+from trtcompile.options import Options, pop_inputs
 from trtcompile.profiles.input import Input
 from trtcompile.profiles.pinning import DYNAMO_ENTRY, PINS
 from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
@@ -27,7 +27,8 @@ class Request:
         if mode is not None:
             raise TrtCompileError(f"mode={mode!r} is a setting of Inductor. Use options= instead.")
         given = dict(options)
-        self._declared = normalize(given.pop("inputs", None), given.pop("kwarg_inputs", None))
+        inputs = pop_inputs(given, given.pop("inputs", None))
+        self._declared = normalize(inputs, given.pop("kwarg_inputs", None))
         if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(self._declared)):
             raise TrtCompileError(
                 "Under torch.compile, inputs cannot hold tensors, since torch compares options "

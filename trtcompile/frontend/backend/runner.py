@@ -16,6 +16,7 @@ from trtcompile.frontend.backend.gradients import Gradients
 from trtcompile.frontend.backend.ranges import Ranges
 from trtcompile.frontend.backend.request import Request
 from trtcompile.frontend.backend.weights import WeightCache
+from trtcompile.frontend.verify import Mismatch
 from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.placement import Placement
 
@@ -115,8 +116,8 @@ class Runner:
                 build = Build(
                     self._capture, self._ranges, self._cache.indices, values, self._request.options
                 )
-            except Warning:
-                raise  # the user has made an error of it
+            except (Warning, Mismatch):
+                raise  # the user has asked for an error
             except Exception as error:  # whatever went wrong, PyTorch can run the graph
                 log.debug("Compiling %s failed", self._name, exc_info=True)
                 self._obstacle = f"It did not compile. {type(error).__name__}: {error}"
