@@ -40,5 +40,6 @@ def _seeded_and_exact(monkeypatch):
 def _private_cache(tmp_path_factory):
     """Keeps the tests, and the processes that they start, out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRTCOMPILE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        kept = os.environ.get("TRTCOMPILE_TEST_CACHE")  # makes a second run on a GPU much quicker
+        patch.setenv("TRTCOMPILE_CACHE_DIR", kept or str(tmp_path_factory.mktemp("cache")))
         yield

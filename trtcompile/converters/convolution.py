@@ -13,7 +13,7 @@ from trtcompile.errors import Unsupported
 from trtcompile.library import trt
 from trtcompile.network import accuracy
 from trtcompile.network.size import Dim
-from trtcompile.network.tensor import Tensor, replace
+from trtcompile.network.tensor import Tensor, concat, replace
 
 Ints = Sequence[int]
 
@@ -123,26 +123,41 @@ def _layer(
     one, zero = [1] * (rank == 1), [0] * (rank == 1)  # the layer has two or three spatial axes
     x = x.reshape((*[1] * (weight.ndim - x.ndim), *x.shape, *one))
     kernel = weight.to(x.dtype).reshape((*weight.shape, *one))
-    settings = {
-        "stride_nd": [*stride, *one],
-        "dilation_nd": [*dilation, *one],
-        "pre_padding": [*before, *zero],
-        "post_padding": [*after, *zero],
-        "num_groups": groups,
-        "shape": (x.shape[0], *shape[-rank - 1 :], *one),
-    }
+    depthwise = kind == "convolution_nd" and groups == x.shape[1] == shape[-rank - 1]  # no TF32
+    setting = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    if accuracy.needs_splitting(x, setting) and not depthwise:
+        images, kernels = zip(*accuracy.split_factors(x, kernel), strict=True)
+        x = _join_groups(images, 1, groups)
+        kernel = (
+            concat(kernels, 1) if kind == "convolution_nd" else _join_groups(kernels, 0, groups)
+        )
+    fused = bias is not None and bias.value is not None and kernel.value is not None
+    y = x.net.layer(
+        kind,
+        x,
+        shape[-rank - 1],
+        kernel.shape[2:],
+        trt.Weights() if kernel.value is None else kernel.value,
+        *([bias.to(x.dtype).value] if bias is not None and fused else []),
+        inputs={1: kernel} if kernel.value is None else {},
+        stride_nd=[*stride, *one],
+        dilation_nd=[*dilation, *one],
+        pre_padding=[*before, *zero],
+        post_padding=[*after, *zero],
+        num_groups=groups,
+        shape=(x.shape[0], *shape[-rank - 1 :], *one),
+    )
+    return _biased(y.reshape(shape), None if fused else bias, rank)
 
-    def product(x: Tensor, kernel: Tensor, *fixed_bias: Any) -> Tensor:
-        weights = trt.Weights() if kernel.value is None else kernel.value
-        inputs = {1: kernel} if kernel.value is None else {}
-        operands = (x, shape[-rank - 1], kernel.shape[2:], weights, *fixed_bias)
-        return x.net.layer(kind, *operands, inputs=inputs, **settings)  # type: ignore[arg-type]
 
-    if accuracy.needs_splitting(x, torch.backends.cudnn.conv.fp32_precision):  # type: ignore[attr-defined]
-        return _biased(accuracy.split_product(product, x, kernel).reshape(shape), bias, rank)
-    if bias is None or bias.value is None or kernel.value is None:
-        return _biased(product(x, kernel).reshape(shape), bias, rank)
-    return product(x, kernel, bias.to(x.dtype).value).reshape(shape)
+def _join_groups(parts: Sequence[Tensor], axis: int, groups: int) -> Tensor:
+    """Concatenates channels, group by group."""
+    if groups == 1:
+        return concat(parts, axis)
+    shape = parts[0].shape
+    grouped = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+    joined = concat([part.reshape(grouped) for part in parts], axis + 1)
+    return joined.reshape(replace(shape, axis, shape[axis] * len(parts)))
 
 
 def _is_strided_stem(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> bool:
@@ -176,8 +191,10 @@ def _stem(
     blocks = blocks.reshape((batch, channels * step * step, rows, columns))
     height, width = weight.value.shape[2:]
     kernel = F.pad(weight.value, (0, taps[1] * step - width, 0, taps[0] * step - height))
-    kernel = x.net.constant(F.pixel_unshuffle(kernel, step))
-    return _layer("convolution_nd", blocks, kernel, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
+    kernel = F.pixel_unshuffle(kernel, step)
+    spare = (0, 0, 0, 0, 0, -kernel.shape[1] % 8)  # the fast kernels read 8 channels at a time
+    blocks, weight = constant_pad(blocks, spare), x.net.constant(F.pad(kernel, spare))
+    return _layer("convolution_nd", blocks, weight, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
 
 
 def _biased(y: Tensor, bias: Tensor | None, rank: int) -> Tensor:

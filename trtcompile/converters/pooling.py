@@ -122,11 +122,13 @@ def avg_pool(
     if not x.dtype.is_floating_point:
         raise Unsupported("TensorRT averages only floating-point tensors")
     pool = _Pool(rank, x, out, kernel, stride, padding)
-    if divisor_override is None and all(more == 0 for more in pool.overhang):
-        return pool.native("AVERAGE", 0, average_count_excludes_padding=not count_include_pad)
-    means = pool.native("AVERAGE", 0, average_count_excludes_padding=False).precise()
+    # Always with the padding: TensorRT-RTX 1.6 takes two layers that differ in that for the same.
+    means = pool.native("AVERAGE", 0, average_count_excludes_padding=False)
     if divisor_override is not None:
-        return (means * (math.prod(pool.kernel) / divisor_override)).to(x.dtype)
+        return (means.precise() * (math.prod(pool.kernel) / divisor_override)).to(x.dtype)
+    if all(more == 0 for more in pool.overhang) and (count_include_pad or not any(pool.padding)):
+        return means
+    means = means.precise()
     for axis, (size, count, length, step, before) in enumerate(pool.axes, x.ndim - rank):
         starts = iota(x.net, count) * step - before
         counted = before if count_include_pad else 0

@@ -37,11 +37,6 @@ class _Axis(NamedTuple):
     def pixels(self, x: Tensor) -> Tensor:
         return iota(x.net, self.new).to(torch.float32)
 
-    def follows_lengths(self) -> bool:
-        """Whether the factor is `new / old`, which is what TensorRT's layer goes by."""
-        above, below = (self.factor or 1.0).as_integer_ratio()
-        return not self.factor or (below <= 64 and agree(self.new * below, self.old * above))
-
 
 def _axes(x: Tensor, scales: Sequence[Any], out: Result) -> list[_Axis]:
     """The spatial axes. The factors come as one list, or as one argument for each axis."""
@@ -57,25 +52,21 @@ def _resized(x: Tensor, scales: Sequence[Any], out: Result) -> list[_Axis]:
     return [axis for axis in _axes(x, scales, out) if axis.old != axis.new]
 
 
-def _native(x: Tensor, out: Result, mode: str, coordinates: str, **attributes: Any) -> Tensor:
-    return x.net.layer(
-        "resize",
-        x,
-        inputs={1: x.net.shape_tensor(out.shape)},
-        resize_mode=getattr(trt.InterpolationMode, mode),
-        coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, coordinates),
-        shape=out.shape,
-        **attributes,
-    )
-
-
 @converter(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 def nearest(x: Tensor, size: Any, *scales: Any, out: Result, offset: float = 0.0) -> Tensor:
     axes = _resized(x, scales, out)
     # At other ratios, the last bit of a coordinate can decide which pixel is read.
     doubles = all(any(agree(a.new, a.old * times) for times in (2, 4, 8)) for a in axes)
     if axes and doubles and x.dtype.is_floating_point:
-        return _native(x, out, "NEAREST", "ASYMMETRIC", nearest_rounding=trt.ResizeRoundMode.FLOOR)
+        return x.net.layer(
+            "resize",
+            x,
+            inputs={1: x.net.shape_tensor(out.shape)},
+            resize_mode=trt.InterpolationMode.NEAREST,
+            coordinate_transformation=trt.ResizeCoordinateTransformation.ASYMMETRIC,
+            nearest_rounding=trt.ResizeRoundMode.FLOOR,
+            shape=out.shape,
+        )
     for axis in axes:
         at = ((axis.pixels(x) + offset) * axis.step(x)).unary("FLOOR").to(torch.int64)
         x = x.gather(axis.number, at.binary("MIN", axis.old - 1))
@@ -90,12 +81,8 @@ def nearest_exact(*args: Any, out: Result) -> Tensor:
 
 @converter(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result) -> Tensor:
-    axes = _resized(x, scales, out)
-    if x.dtype.is_floating_point and (align_corners or all(a.follows_lengths() for a in axes)):
-        coordinates = "ALIGN_CORNERS" if align_corners else "HALF_PIXEL"
-        single = trt.ResizeSelector.UPPER if align_corners else trt.ResizeSelector.FORMULA
-        return _native(x, out, "LINEAR", coordinates, selector_for_single_pixel=single)
-    return _interpolate(x, axes, align_corners, 1, _triangle)
+    # TensorRT-RTX 1.6's own linear resizing gives wrong results on the GPU.
+    return _interpolate(x, _resized(x, scales, out), align_corners, 1, _triangle)
 
 
 @converter(aten.upsample_bicubic2d)

@@ -34,6 +34,7 @@ class _Trace(NamedTuple):
     accidents: int
 
 
+@torch.backends.opt_einsum.flags(enabled=False)  # its search for an order fixes every size
 def export(
     model: nn.Module, declaration: Declaration, table: ProfileTable, device: torch.device
 ) -> ExportedProgram:

@@ -50,7 +50,7 @@ def compile_graph(
     if options.precision not in (None, torch.float32):
         mix_precision(graph, options.precision, keep)
     if options.weight_dtype:
-        quantize_weights(graph, options.weight_dtype, keep)
+        quantize_weights(graph, keep)
     update_caches_in_place(graph, keep)
 
     support = Support(symbols, device, options.torch_executed_ops)

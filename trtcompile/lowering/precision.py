@@ -67,9 +67,9 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: nodes.Predicate) -> 
     nodes.remove_dead(graph)
 
 
-def quantize_weights(graph: fx.Graph, dtype: torch.dtype, keep: nodes.Predicate) -> None:
-    """Rounds each linear weight to 8 bits, with one scale for each output feature."""
-    largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+def quantize_weights(graph: fx.Graph, keep: nodes.Predicate) -> None:
+    """Rounds each linear weight to int8, with one scale for each output feature."""
+    largest = torch.iinfo(torch.int8).max
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         named = nodes.arguments(node)
         weight = nodes.constant(named["weight"])
@@ -78,7 +78,7 @@ def quantize_weights(graph: fx.Graph, dtype: torch.dtype, keep: nodes.Predicate)
         peak = weight.abs().amax(1).float()
         scale = (peak / largest).to(weight.dtype).clamp_min(torch.finfo(weight.dtype).tiny)
         levels = (weight.float() / scale.float()[:, None]).clamp_(-largest, largest)
-        levels = (levels if dtype.is_floating_point else levels.round_()).to(dtype)
+        levels = levels.round_().to(torch.int8)
         stored = [nodes.insert_constant(node, x) for x in (levels, scale)]
         node.target, node.args, node.kwargs = (
             quantized_linear,

@@ -12,11 +12,8 @@ from trtcompile.library import IS_RTX, trt
 if TYPE_CHECKING:
     from trtcompile.network.tensor import Tensor
 
-    #: A matrix product or a convolution without its bias.
-    Product = Callable[[Tensor, Tensor], Tensor]
 
-
-def accumulated_in_float32(product: Product, a: Tensor, b: Tensor) -> Tensor:
+def accumulated_in_float32(product: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
     """TensorRT sums float16 products in float16, unless it finds exactly these three casts."""
     wide = (x.net.layer("cast", x, trt.float32, shape=x.shape) for x in (a, b))
     return product(*wide).to(a.dtype)
@@ -27,11 +24,10 @@ def needs_splitting(x: Tensor, torch_setting: str) -> bool:
     return IS_RTX and x.dtype == torch.float32 and torch_setting != "tf32"
 
 
-def split_product(product: Product, a: Tensor, b: Tensor) -> Tensor:
-    """A product to about 20 bits, from three in TF32, which holds 11."""
+def split_factors(a: Tensor, b: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Three pairs whose products in TF32, which holds 11 bits, add up to that of a and b to 20."""
     (a_high, _, a_low), (b_high, b_finite, b_low) = _split(a), _split(b)
-    corrections = product(a_low, b_finite) + product(_zero_where_infinite(a, a_high), b_low)
-    return product(a_high, b_high) + corrections
+    return [(a_low, b_finite), (_zero_where_infinite(a, a_high), b_low), (a_high, b_high)]
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

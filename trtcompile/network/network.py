@@ -87,7 +87,11 @@ class Network:
         if updates is None:
             # A copy, which is free unless the tensor is an input or another output. TensorRT-RTX
             # 1.6 leaves an output unwritten if it finds that another layer computes the same.
-            tensor = self.layer("identity", tensor, metadata=name)
+            if tensor.dtype == torch.uint8:  # which only inputs and outputs may be
+                wide = self.layer("identity", tensor.to(torch.int32), metadata=name)
+                tensor = self.layer("cast", wide, trt.uint8)
+            else:
+                tensor = self.layer("identity", tensor, metadata=name)
         self.journal.append(f"output {name} {tensor.trt.name} {updates}")
         tensor.trt.name = name
         self.definition.mark_output(tensor.trt)

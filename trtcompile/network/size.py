@@ -106,12 +106,13 @@ def always_at_most(a: Dim, b: Dim) -> bool:
         return False
 
 
-def is_one_in_a_profile(size: Dim) -> bool:
-    """Whether some profile fixes the size at 1. TensorRT picks other kernels for that profile."""
+def splits_at_one(size: Dim) -> bool:
+    """Whether some profile fixes the size at 1, and in every other profile it is above 1."""
     if isinstance(size, int):
         return size == 1
-    known = size.expr.free_symbols <= size.symbols.ranges.keys()
-    return known and any(sizes.min == sizes.max == 1 for sizes in size.symbols.range(size.expr))
+    if not size.expr.free_symbols <= size.symbols.ranges.keys():
+        return False
+    return {(r.min, r.max) for r in size.symbols.range(size.expr) if r.min <= 1} == {(1, 1)}
 
 
 def smaller(a: Dim, b: Dim) -> Dim:

@@ -162,6 +162,8 @@ class Tensor:
         if not self.dtype.is_floating_point:
             raise Unsupported("TensorRT multiplies only floating-point matrices")
         a, b = align(self, other)
+        if a.shape[-1] == 1:  # an outer product, which sums nothing
+            return a * (b.transpose(-1, -2) if transpose else b)
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1 - transpose])
         plain = trt.MatrixOperation.NONE
         form = trt.MatrixOperation.TRANSPOSE if transpose else plain
@@ -173,7 +175,11 @@ class Tensor:
         if self.dtype == torch.float16 and not settings.allow_fp16_accumulation:
             return accuracy.accumulated_in_float32(product, a, b)
         if accuracy.needs_splitting(self, settings.fp32_precision):
-            return accuracy.split_product(product, a, b)
+            lefts, rights = zip(*accuracy.split_factors(a, b), strict=True)
+            if b.value is None:
+                return product(concat(lefts, -1), concat(rights, -1 if transpose else -2))
+            first, second, main = map(product, lefts, rights)  # these share a part of the weights
+            return first + second + main
         return product(a, b)
 
     def reduce(self, name: str, dims: Iterable[int], keepdim: bool = False) -> Tensor:
@@ -338,6 +344,8 @@ def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     first, axis = parts[0], parts[0].axis(dim)
     if len(parts) == 1:
         return first
+    if len(known := [part.value for part in parts if part.value is not None]) == len(parts):
+        return first.net.constant(torch.cat([value.to(known[0].device) for value in known], axis))
     shape = replace(first.shape, axis, sum(part.shape[axis] for part in parts))
     return first.net.layer("concatenation", parts, axis=axis, shape=shape)
 
