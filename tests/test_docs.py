@@ -1,0 +1,53 @@
+"""Every Python block of the README and the manual runs. A page's blocks share their names."""
+
+import dataclasses
+import logging
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import trtcompile
+from trtcompile.converters.registry import CONVERTERS
+from trtcompile.options import Options
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^(?P<gpu><!-- gpu -->\n)?```python\n(?P<code>.*?)^```", re.M | re.S)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def _sandbox(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    converters, logger = dict(CONVERTERS), logging.getLogger("trtcompile")
+    level = logger.level
+    yield
+    CONVERTERS.clear()
+    CONVERTERS.update(converters)
+    logger.setLevel(level)
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("_sandbox")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.stem
+)
+def test_the_blocks_of_a_page_run(page):
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", trtcompile.TrtCompileWarning)  # such as a failed build
+        for block in blocks:
+            padding = "\n" * text.count("\n", 0, block.start("code"))  # for the page's line numbers
+            code = compile(padding + block["code"], str(page), "exec")
+            if torch.cuda.is_available() or not block["gpu"]:
+                exec(code, namespace)
+
+
+def test_the_api_page_has_every_public_name_and_option():
+    text = (ROOT / "docs/api.md").read_text()
+    names = [*trtcompile.__all__, *(field.name for field in dataclasses.fields(Options))]
+    assert [name for name in names if not re.search(rf"`@?{name}\b", text)] == []

@@ -1,0 +1,106 @@
+"""Every example runs, and those that check themselves fail on a wrong engine."""
+
+import os
+import runpy
+import string
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from trtcompile.converters.registry import CONVERTERS
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TINY = {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "vocab_size": 64,
+    "initializer_range": 0.1,  # with the default, the layers hardly change the embeddings
+}
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def saved(model, folder):
+    """Beside a tokenizer that knows single letters, and takes any longer word for one token."""
+    words = ["[PAD]", "[UNK]", *string.ascii_letters, *string.digits]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="[PAD]",
+        chat_template="{{ messages[0].content }}",
+    ).save_pretrained(folder)
+    model.half().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def bert(tmp_path):
+    return saved(transformers.BertModel(transformers.BertConfig(**TINY)), tmp_path)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    config = transformers.LlamaConfig(num_key_value_heads=1, eos_token_id=None, **TINY)
+    return saved(transformers.LlamaForCausalLM(config), tmp_path)
+
+
+def test_every_example_has_a_test():
+    for path in EXAMPLES.glob("*.py"):
+        assert any(name.startswith(f"test_{path.stem}") for name in globals()), path
+
+
+def test_embed_sentences_uses_both_profiles_of_one_engine(run, bert):
+    output = run("embed_sentences", "--model", bert)
+    for part in ("in 1 engine(s), 0 in PyTorch", "ran on 'query'", "ran on 'passages'"):
+        assert part in output
+    assert ("us, engine" in output) == torch.cuda.is_available()
+
+
+@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="downloads all-MiniLM-L6-v2")
+def test_embed_sentences_finds_the_answer_with_the_real_weights(run):
+    assert "chlorophyll" in run("embed_sentences").splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [(), ("--int8",)], ids=["float", "int8"])
+def test_generate(run, llama, flags):
+    output = run("generate", "--model", llama, "--prompt", "a b c d e", "--tokens", 8, *flags)
+    assert len(output.split("\n\n")[1].split()) > 1
+    assert "model.generate()" in output
+
+
+@pytest.mark.parametrize("count", [0, 252])
+def test_generate_refuses_to_run_past_the_cache(run, llama, capsys, count):
+    with pytest.raises(SystemExit, match="2"):
+        run("generate", "--model", llama, "--prompt", "a b c d e", "--tokens", count)
+    assert "256 slots together with the prompt's 5 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "op"), [("embed_sentences", "bert", "gelu"), ("generate", "llama", "silu")]
+)
+def test_a_wrong_engine_fails_the_example(run, request, monkeypatch, name, model, op):
+    monkeypatch.setitem(CONVERTERS, getattr(torch.ops.aten, op).default, lambda x, **_: x * -8)
+    with pytest.raises(SystemExit, match=r"allowed|differ"):
+        run(name, "--model", request.getfixturevalue(model))
+
+
+def test_torch_compile(run):
+    output = run("torch_compile")
+    torch.compiler.reset()
+    assert output.count("from eager") == 6
+    assert "fits no profile" in output
