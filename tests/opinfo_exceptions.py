@@ -67,6 +67,7 @@ DYNAMIC_FALLS_BACK = Table(
             __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy view_copy vsplit
             F.max_pool2d""",
         "its decomposition needs fixed sizes": "unsafe_chunk F.pdist",
+        "it is rewritten to an op that updates running statistics": "_batch_norm_with_update",
     }
 )
 
@@ -78,7 +79,7 @@ NO_RANGES = Table(
             F.layer_norm F.max_pool1d F.rms_norm""",
         "its axes cannot vary apart, or not through a whole range": """
             chunk gather scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
-            F.conv3d""",
+            unsafe_split F.conv3d F.max_unpool3d.grad""",
         "torch.export cannot trace it with dynamic axes": "F.cross_entropy",
     }
 )

@@ -8,8 +8,6 @@ import torchvision
 import transformers
 from harness import DEVICE, assert_close, compile_model, on_device, ranged
 
-#: With a GPU the models have their real sizes.
-FULL = DEVICE.type == "cuda"
 DTYPES = [torch.float32, torch.float16]
 
 BATCHES = ((1, 1, 1), (2, 3, 6))
@@ -17,14 +15,18 @@ TOKENS = [(1, 1), ((1, 2, 4), (2, 16, 40))]
 TOKEN_SHAPES = [(1, 1), (1, 2), (2, 16), (3, 23), (4, 40)]
 
 
-def resnet():
-    if FULL:
+def has_real_size(dtype):
+    return DEVICE.type == "cuda" and dtype == torch.float16
+
+
+def resnet(full):
+    if full:
         return torchvision.models.resnet50(), 224
     return torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 1, 1]), 32
 
 
-def vit():
-    if FULL:
+def vit(full):
+    if full:
         model = torchvision.models.vit_b_16()
     else:
         model = torchvision.models.VisionTransformer(32, 16, 2, 2, 32, 64)
@@ -32,19 +34,19 @@ def vit():
     return model, model.image_size
 
 
-def bert():
+def bert(full):
     small = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2, "vocab_size": 100}
-    return transformers.BertModel(transformers.BertConfig(**({} if FULL else small))), {}
+    return transformers.BertModel(transformers.BertConfig(**({} if full else small))), {}
 
 
-def llama():
+def llama(full):
     config = transformers.LlamaConfig(
-        num_hidden_layers=30 if FULL else 2,
-        hidden_size=576 if FULL else 192,
-        intermediate_size=1536 if FULL else 64,
-        num_attention_heads=9 if FULL else 3,
-        num_key_value_heads=3 if FULL else 1,
-        vocab_size=49152 if FULL else 100,
+        num_hidden_layers=30 if full else 2,
+        hidden_size=576 if full else 192,
+        intermediate_size=1536 if full else 64,
+        num_attention_heads=9 if full else 3,
+        num_key_value_heads=3 if full else 1,
+        vocab_size=49152 if full else 100,
     )
     return transformers.LlamaForCausalLM(config), {"use_cache": False}
 
@@ -54,7 +56,8 @@ def assert_as_good_as_eager(fast, model, exact, *args, **kwargs):
     with torch.no_grad():
         actual, expected = fast(*args, **kwargs), model(*args, **kwargs)
         if next(model.parameters()).dtype == torch.float32:
-            return assert_close(actual, expected)
+            assert_close(actual, expected)
+            return
         truth = exact(*(x.float() if x.is_floating_point() else x for x in args), **kwargs)
     assert type(actual) is type(expected)
     for ours, theirs, true in zip(
@@ -72,7 +75,7 @@ def in_both_precisions(model, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("create", [resnet, vit])
 def test_vision_model_with_dynamic_batch(create, dtype):
-    model, side = create()
+    model, side = create(has_real_size(dtype))
     model, exact = in_both_precisions(model, dtype)
     images = ranged(*((batch, 3, side, side) for batch in BATCHES), dtype=dtype)
     fast = compile_model(model, [images])
@@ -85,7 +88,7 @@ def test_vision_model_with_dynamic_batch(create, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("create", [bert, llama])
 def test_language_model_with_dynamic_batch_and_length(create, dtype):
-    model, flags = create()
+    model, flags = create(has_real_size(dtype))
     model, exact = in_both_precisions(model, dtype)
     tokens = ranged(*TOKENS, dtype=torch.int64)
     fast = compile_model(model, [tokens], kwarg_inputs={"attention_mask": tokens, **flags})

@@ -43,7 +43,7 @@ def compile_samples(samples, inputs):
     with warnings.catch_warnings():
         # An engine that does not build is a fault, even where the op may fall back.
         warnings.filterwarnings("error", "Running the", trtcompile.TrtCompileWarning)
-        options = {"min_block_size": 1, "runtime": RUNTIME, "cache": False}
+        options = {"min_block_size": 1, "runtime": RUNTIME}
         return trtcompile.compile(Model(samples), [inputs, UNUSED], **options)
 
 
@@ -56,8 +56,11 @@ def compare(name, fast, samples):
         actual = [x.to(device) if isinstance(x, torch.Tensor) else x for x in actual]
         expected = sample.eager(device)
         # Some of eager's half-precision kernels round at every step, and are the less accurate.
-        if (error := difference(name, sample, actual, expected)) and difference(
-            name, sample, actual, sample.eager_in_float32(device)
+        # And the types of auxiliary results, such as a norm's statistics, depend on the device.
+        if (
+            (error := difference(name, sample, actual, expected))
+            and difference(name, sample, actual, sample.eager_in_float32(device))
+            and difference(name, sample, on_device(actual), sample.eager(DEVICE))
         ):
             values = f"inputs: {sample.tensors}\nours: {actual}\neager: {expected}"
             pytest.fail(f"{sample}\n{error}\n{values}", pytrace=False)

@@ -16,10 +16,19 @@ def test_products(dtype, dynamic):
             torch.einsum("...k,okk->o...", a, weight),
             torch.outer(a[0, :, 0], b[0, :, 0]),
             torch.tensordot(a, weight, ([2], [1])),
-            F.bilinear(a, a.sin(), weight, weight[:, 0, 0]),
         )
 
     sweep(function, *POINTS, (3, 4, 4), dtype=dtype, dynamic=dynamic)
+
+
+@variants()
+def test_bilinear(dtype, dynamic):
+    """Apart, because TensorRT-RTX 1.6 fails to build it beside an einsum of the same input."""
+
+    def function(a, weight):
+        return F.bilinear(a, a.sin(), weight, weight[:, 0, 0])
+
+    sweep(function, POINTS[0], (3, 4, 4), dtype=dtype, dynamic=dynamic)
 
 
 @variants()

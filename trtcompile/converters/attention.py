@@ -7,7 +7,11 @@ import torch
 from trtcompile.converters.linear import by_row_count
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
+from trtcompile.network.size import always_at_most, splits_at_one
 from trtcompile.network.tensor import Tensor, iota, replace, where
+
+#: The most scores that may be kept in memory at once.
+_MAX_SCORES = 1 << 26
 
 
 @converter(aten.scaled_dot_product_attention)
@@ -49,7 +53,15 @@ def attention(
 
     def by_products(several: Tensor) -> Tensor:
         """TensorRT makes one kernel of these, which unlike its attention layer sums in float32."""
-        return masked(several.matmul(key, transpose=True)).softmax(-1).to(out.dtype) @ value
+        scores = several.matmul(key, transpose=True)
+        # That kernel is slow for a short prompt over a long cache. A cast keeps the steps apart.
+        if (
+            splits_at_one(rows)
+            and out.dtype == torch.float16
+            and always_at_most(scores.numel(), _MAX_SCORES)
+        ):
+            scores = scores.precise()
+        return masked(scores).softmax(-1).to(out.dtype) @ value
 
     result = by_row_count(query, by_sums, by_products)
     if mask is not None and not is_causal:

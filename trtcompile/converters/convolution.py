@@ -123,9 +123,11 @@ def _layer(
     one, zero = [1] * (rank == 1), [0] * (rank == 1)  # the layer has two or three spatial axes
     x = x.reshape((*[1] * (weight.ndim - x.ndim), *x.shape, *one))
     kernel = weight.to(x.dtype).reshape((*weight.shape, *one))
-    depthwise = kind == "convolution_nd" and groups == x.shape[1] == shape[-rank - 1]  # no TF32
+    depthwise = (
+        kind == "convolution_nd" and rank < 3 and 1 < groups == x.shape[1] == shape[-rank - 1]
+    )
     setting = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    if accuracy.needs_splitting(x, setting) and not depthwise:
+    if accuracy.needs_splitting(x, setting) and not depthwise:  # those kernels use no TF32
         images, kernels = zip(*accuracy.split_factors(x, kernel), strict=True)
         x = _join_groups(images, 1, groups)
         kernel = (

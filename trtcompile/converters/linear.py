@@ -7,7 +7,7 @@ import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.library import TRT_DTYPES
-from trtcompile.network.size import larger, splits_at_one
+from trtcompile.network.size import always_at_most, larger, splits_at_one
 from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor, concat, replace
 from trtcompile.runtime import ops
 
@@ -15,6 +15,8 @@ Form = Callable[[Tensor], Tensor]
 
 #: What one int8 level is worth before rescaling: small, so that float16 sums do not overflow.
 _LEVEL = 2.0**-10
+#: From this length on, a kernel to compute a row once costs less than it saves.
+_LONG_ROW = 4096
 
 
 def by_row_count(x: Tensor, one_row: Form, several_rows: Form) -> Tensor:
@@ -42,7 +44,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
         return rows.matmul(weight, transpose=True)
 
     def sums(row: Tensor) -> Tensor:
-        return _sums(row, weight)
+        return _sums(
+            _computed_once(row) if always_at_most(_LONG_ROW, row.shape[1]) else row, weight
+        )
 
     if x.dtype not in HALF_TYPES:
         return _biased(product(_rows(x)), bias, out)

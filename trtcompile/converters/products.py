@@ -14,9 +14,9 @@ _MAX_DIFFERENCES = 1 << 26
 @converter(aten.bilinear)
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, rows, columns = weight.shape
-    pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).reshape((math.prod(a.shape[:-1]), rows * columns))
-    y = pairs.matmul(weight.reshape((outputs, rows * columns)), transpose=True)
-    y = y.reshape((*a.shape[:-1], outputs))
+    matrix = weight.reshape((outputs * rows, columns))
+    halfway = b.with_rank(2).matmul(matrix, transpose=True).reshape((*b.shape[:-1], outputs, rows))
+    y = (halfway.precise() * a.precise().unsqueeze(-2)).reduce("SUM", [-1]).to(a.dtype)
     return y if bias is None else y + bias
 
 

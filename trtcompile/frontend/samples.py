@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtcompile.lowering import nodes
@@ -16,6 +17,18 @@ from trtcompile.profiles.table import ProfileTable
 
 _ALONG_DIM = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
 _ALONG_DIM |= {aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce}
+#: These check their operands' values with assertions on the device, so they are tried on the CPU.
+_ASSERTING = {
+    aten.masked_scatter,
+    aten.multinomial,
+    aten.bernoulli,
+    aten.poisson,
+    aten._assert_async,
+}
+_ASSERTING |= {aten.take, aten.put, aten.repeat_interleave, aten.max_unpool2d, aten.max_unpool3d}
+_ASSERTING |= {aten.nll_loss_forward, aten.nll_loss2d_forward, aten.binary_cross_entropy}
+_ASSERTING |= {aten.multi_margin_loss, aten.multilabel_margin_loss_forward}
+_ASSERTING |= {aten._embedding_bag, aten._embedding_bag_forward_only, aten.segment_reduce}
 
 
 def samples(
@@ -25,7 +38,8 @@ def samples(
 
     Example tensors among `declared`, which has an entry for each input, are used as given.
     """
-    for integers in (torch.ones, _counting, torch.zeros):
+    kinds: Any = ((torch.ones, torch.randn), (_counting, torch.randn), (torch.zeros, torch.rand))
+    for integers, floats in kinds:
         generator = torch.Generator().manual_seed(0)
         values: list[Any] = []
         for spec, shape, example in zip(table.inputs, shapes, declared, strict=True):
@@ -35,7 +49,7 @@ def samples(
             if isinstance(example, torch.Tensor) and not isinstance(example, FakeTensor):
                 sample = example.detach()
             elif spec.dtype.is_floating_point or spec.dtype.is_complex:
-                sample = torch.randn(shape, generator=generator, device="cpu")
+                sample = floats(shape, generator=generator, device="cpu")
             else:
                 sample = integers(shape)
             values.append(sample.to(device, spec.dtype, copy=True))
@@ -51,7 +65,7 @@ class BadIndex(Exception):
 
 
 class CheckedIndices(TorchDispatchMode):
-    """Raises `BadIndex` ahead of an index that would poison the GPU, or make two writes race."""
+    """Raises `BadIndex` ahead of a value that would poison the GPU, or make two writes race."""
 
     supports_higher_order_operators = True
 
@@ -68,6 +82,8 @@ class CheckedIndices(TorchDispatchMode):
             given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
             if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
                 checks = [(x, -n, n) for x, n in given]
+        elif packet in _ASSERTING:
+            _try_on_cpu(op, args, kwargs or {})
         elif "scaled_dot_product" in str(op) and args[1].shape[:-1] != args[2].shape[:-1]:
             raise BadIndex("attention has other keys than values")  # fused kernels do not check
         accumulates = packet is aten.index_put and any(args[3:])
@@ -77,6 +93,18 @@ class CheckedIndices(TorchDispatchMode):
             if repeats or bool(((index < low) | (index >= high)).any()):
                 raise BadIndex(f"an index of {op} is out of range or repeats")
         return op(*args, **(kwargs or {}))
+
+
+def _try_on_cpu(op: Any, args: Any, kwargs: Any) -> None:
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.to("cpu", copy=True), (args, kwargs)
+    )
+    try:
+        op(*args, **kwargs)
+    except NotImplementedError:
+        pass  # for this type
+    except (RuntimeError, IndexError) as error:
+        raise BadIndex(str(error)) from error
 
 
 def run_graph(

@@ -33,10 +33,11 @@ def expansions(node: fx.Node, symbols: Symbols) -> Iterator[fx.Graph]:
     for decomposition in filter(None, (composite, decomposition_table.get(op))):
         try:
             graph = _trace(node, decomposition, symbols)
+            functional = make_functional(graph)
         except Exception as error:  # decompositions refuse arguments with every kind of error
             log.debug("cannot decompose %s: %s", op, error)
             continue
-        if make_functional(graph):
+        if functional:
             nodes.remove_dead(graph)
             fold_constants(graph)
             yield graph

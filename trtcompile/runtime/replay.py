@@ -44,9 +44,7 @@ class ModelGraphs:
         with self._on_device:
             self._fence = cuda.Fence()
 
-    def run(
-        self, call: Call, inputs: Sequence[Any], setting: Hashable
-    ) -> list[Any]:
+    def run(self, call: Call, inputs: Sequence[Any], setting: Hashable) -> list[Any]:
         """`call(inputs)`. `setting` stands for all else but their shapes that it depends on."""
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         with self._lock, self._on_device:
@@ -58,7 +56,9 @@ class ModelGraphs:
             finally:
                 self._fence.mark(stream)
 
-    def _launch(self, call: Call, inputs: Sequence[Any], setting: Hashable, stream: int) -> list[Any]:
+    def _launch(
+        self, call: Call, inputs: Sequence[Any], setting: Hashable, stream: int
+    ) -> list[Any]:
         if not self._usable or cuda.is_green(stream):
             return call(inputs)
         seen = self._cache.visit((setting, *[x if type(x) is int else x.shape for x in inputs]))
@@ -73,9 +73,7 @@ class ModelGraphs:
                 log.warning("The model cannot be one CUDA graph; each engine is one: %s", error)
         return outputs
 
-    def _record(
-        self, call: Call, inputs: Sequence[Any]
-    ) -> _Recording:
+    def _record(self, call: Call, inputs: Sequence[Any]) -> _Recording:
         # Graphs share their memory, which is safe because outputs are copied out at once.
         pool = next((recording.graph.pool() for recording in self._cache.graphs()), None)
         graph = torch.cuda.CUDAGraph()
