@@ -54,6 +54,7 @@ FALLS_BACK = Table(
         "it has no converter, nor a decomposition into ops that have": """
             _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize histc masked.median
             max_pool2d_with_indices_backward median mode nanmedian nonzero_static searchsorted
+            nanquantile quantile
             isin torch.ops.aten.*_for_cpu F.linear_cross_entropy.chunked*""",
     }
 )
@@ -79,7 +80,7 @@ NO_RANGES = Table(
             F.layer_norm F.max_pool1d F.rms_norm""",
         "its axes cannot vary apart, or not through a whole range": """
             chunk gather scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
-            unsafe_split F.conv3d F.max_unpool3d.grad""",
+            split unsafe_split F.conv3d F.max_unpool3d.grad""",
         "torch.export cannot trace it with dynamic axes": "F.cross_entropy",
     }
 )
@@ -88,6 +89,7 @@ NEVER_THIN = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
         "with one value to a channel, eager magnifies its own rounding": "_batch_norm_with_update",
+        "a thin matrix has a null space, whose basis is arbitrary": "pca_lowrank",
     }
 )
 
@@ -111,6 +113,7 @@ NOT_EXPORTED = Table(
 RAISES = Table(
     {
         "torch's trace bounds the result's size without broadcasting": "masked_select",
+        "torch 2.11 fails to remove it from a graph with dynamic axes": "resize_as_",
         "torch 2.11's trace gives the indices the input's dtype": "unique unique_consecutive",
     }
 )

@@ -3,7 +3,9 @@
 import ast
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "trtcompile"
+import trtcompile
+
+PACKAGE = Path(trtcompile.__file__).parent
 
 #: A module belongs to the longest entry that names it, and imports only from there and below.
 LAYERS = [

@@ -78,3 +78,9 @@ def test_the_reduced_axis_may_be_dynamic():
 
     calls = [(torch.randn(2, n),) for n in (1, 6, 9)]
     check(model, *calls, inputs=[ranged([2, (1, 4, 9)])])
+
+
+def test_a_total_after_a_reduction_over_a_short_axis():
+    check(
+        lambda x, y: ((x - x.sum(1, keepdim=True)) * y).sum(), (torch.randn(2, 3), torch.rand(2, 3))
+    )

@@ -260,7 +260,7 @@ def test_autocast_at_compile_time_is_compiled_in(inside):
 
 
 def test_compiling_under_inference_mode_leaves_ordinary_buffers():
-    model = nn.Sequential(nn.BatchNorm1d(3)).eval()
+    model = nn.Sequential(nn.BatchNorm1d(3)).eval().to(DEVICE)
     model.register_forward_hook(lambda module, _, y: y + module[0].num_batches_tracked.add_(1))
     with torch.inference_mode():
         fast = compile_model(model, [Input((2, 3))])

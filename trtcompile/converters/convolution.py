@@ -13,7 +13,7 @@ from trtcompile.errors import Unsupported
 from trtcompile.library import trt
 from trtcompile.network import accuracy
 from trtcompile.network.size import Dim
-from trtcompile.network.tensor import Tensor, concat, replace
+from trtcompile.network.tensor import Tensor, concat, iota, replace
 
 Ints = Sequence[int]
 
@@ -98,6 +98,9 @@ def conv_transpose(
     y = _layer(
         "deconvolution_nd", x, weight, early, groups, stride, [1] * rank, before, after, shape
     )
+    if not all(isinstance(size, int) for size in shape):
+        # A copy, since at some sizes TensorRT-RTX 1.6 has no kernel for what it would fuse here.
+        y = y.gather(-1, iota(y.net, shape[-1]))
     return _biased(padded_to(y, out.shape, 0), late, rank).to(out.dtype)
 
 

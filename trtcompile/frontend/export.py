@@ -122,6 +122,8 @@ def _any_sequence_length() -> Iterator[None]:
         ExitStack() as cleanup,
     ):
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
+        cleanup.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)  # its RNN kernel fixes the length as well
         for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
             op._dispatch_cache.clear()  # which holds the unrolling kernel from the first try
             cleanup.callback(op._dispatch_cache.clear)

@@ -46,7 +46,8 @@ class StaticCacheLM(nn.Module):
 
         layers: list[Any] = []
         for state in self.layers:
-            layers.append(layer := StaticLayer(self.max_length))
+            layer: Any = StaticLayer(self.max_length)
+            layers.append(layer)
             layer.keys, layer.values = state.keys, state.values
             layer.dtype, layer.device = layer.keys.dtype, layer.keys.device
             layer.cumulative_length, layer.is_initialized = start.clone(), True

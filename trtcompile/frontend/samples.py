@@ -28,7 +28,7 @@ _ASSERTING = {
 _ASSERTING |= {aten.take, aten.put, aten.repeat_interleave, aten.max_unpool2d, aten.max_unpool3d}
 _ASSERTING |= {aten.nll_loss_forward, aten.nll_loss2d_forward, aten.binary_cross_entropy}
 _ASSERTING |= {aten.multi_margin_loss, aten.multilabel_margin_loss_forward}
-_ASSERTING |= {aten._embedding_bag, aten._embedding_bag_forward_only, aten.segment_reduce}
+_ASSERTING |= {aten._embedding_bag, aten._embedding_bag_forward_only}
 
 
 def samples(
@@ -82,6 +82,8 @@ class CheckedIndices(TorchDispatchMode):
             given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
             if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
                 checks = [(x, -n, n) for x, n in given]
+        elif packet is aten.segment_reduce:
+            raise BadIndex("segment_reduce may not check its offsets")
         elif packet in _ASSERTING:
             _try_on_cpu(op, args, kwargs or {})
         elif "scaled_dot_product" in str(op) and args[1].shape[:-1] != args[2].shape[:-1]:

@@ -192,7 +192,13 @@ class Tensor:
             neutral = {"SUM": 0, "PROD": 1, "AVG": math.nan, "MAX": limits.min, "MIN": limits.max}
             return self.net.tensor(neutral[name], self.dtype).expand(kept)
         kind = getattr(trt.ReduceOperation, name)
-        return self.net.layer("reduce", self, kind, axis_mask(axes), keepdim, shape=kept)
+        # One axis at a time: TensorRT-RTX 1.6 miscompiles a reduction over several that follows
+        # a reduction over a short one.
+        x = self
+        for axis in sorted(axes, reverse=True):
+            shape = (*x.shape[:axis], *[1] * keepdim, *x.shape[axis + 1 :])
+            x = self.net.layer("reduce", x, kind, axis_mask([axis]), keepdim, shape=shape)
+        return x
 
     def softmax(self, dim: int) -> Tensor:
         x = self.with_rank(1)

@@ -23,6 +23,9 @@ from trtcompile.runtime.traced import call_while_tracing
 class CompiledModule(Profiled):
     """Is called like the original model, and holds the buffers that calls change."""
 
+    _graphs: ModelGraphs | None
+    _replays: bool
+
     def __init__(
         self,
         signature: Signature,
@@ -141,7 +144,7 @@ class CompiledModule(Profiled):
     def _place(self, placement: Placement) -> None:
         self._placement = placement
         self._select = self._table.selector(placement.device)
-        self._graphs: ModelGraphs | None = None
+        self._graphs = None
         on_gpu = placement.runtime != "reference" and bool(self._engines)
         self._replays = on_gpu and placement.options.cuda_graphs and self._program.capturable
         for engine in self._engines:

@@ -39,5 +39,5 @@ class Program:
                 setattr(module, name, constant.to(rebind(constant.device)))
             if isinstance(module, fx.GraphModule):
                 for node in module.graph.nodes:
-                    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), rebind)  # type: ignore[misc]
+                    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), rebind)
                 module.recompile()

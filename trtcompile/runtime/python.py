@@ -166,7 +166,7 @@ class PythonExecutor:
         ]
 
     def _bindings(self, inputs: list[Any], outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        specs = (*self._spec.table.inputs, *self._spec.outputs)
+        specs: Any = (*self._spec.table.inputs, *self._spec.outputs)
         values = (*inputs, *outputs)
         return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
 

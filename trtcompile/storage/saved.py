@@ -161,13 +161,18 @@ def _decode(document: Any, reader: Reader, placement: Placement) -> CompiledModu
 
 def _deserialize(module: CompiledModule, path: Path) -> None:
     """Meets an engine for another GPU now, and not in the middle of a call."""
+    placement = module._placement
+    major, minor = capability = torch.cuda.get_device_capability(placement.device)
+    built_for = placement.options.compute_capabilities
+    numbered = [tuple(map(int, name.split("."))) for name in built_for if name != "current"]
     try:
+        # TensorRT-RTX would notice only if a kernel happened to need the newer GPU.
+        if len(numbered) == len(built_for) > 0 and min(numbered) > capability:
+            raise TensorRTError("This GPU is older than any that the engines were built for.")
         for engine in module.engines:
             engine._load()
     except TensorRTError as error:
-        placement = module._placement
-        targets = ", ".join(placement.options.compute_capabilities) or "of TensorRT's choice"
-        major, minor = torch.cuda.get_device_capability(placement.device)
+        targets = ", ".join(built_for) or "of TensorRT's choice"
         raise TensorRTError(
             f"{path}: {error}\n"
             f"It was built for the compute capabilities {targets}; this GPU's is {major}.{minor}."
