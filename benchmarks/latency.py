@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -97,16 +98,18 @@ def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
                 ours, theirs = context.Pipe()
                 process = context.Process(target=serve, args=(name, peer, group, turn, theirs))
                 process.start()
+                theirs.close()  # so that a crash shows as the end of the pipe
                 workers.append(({"workload": name, "peer": peer}, ours, process))
     deadline = time.monotonic() + seconds
     for row, pipe, process in workers:
         row.update(receive(pipe, deadline - time.monotonic()), rounds=[])
+        print(row["workload"], row["peer"], row.get("status", "ready"), file=sys.stderr)
         if "status" in row:
             process.kill()
     for _ in range(ROUNDS):
         for row, pipe, _ in (worker for worker in workers if "status" not in worker[0]):
             pipe.send("time")
-            reply = receive(pipe, 60)
+            reply = receive(pipe, 20)
             row.update(reply) if "status" in reply else row["rounds"].append(reply)
     for row, _, process in workers:
         process.kill()

@@ -1,7 +1,9 @@
 """Convolutions match eager."""
 
+import pytest
 import torch
 import torch.nn.functional as F
+from harness import check, ranged
 from sweep import sweep, variants
 from torch import nn
 
@@ -65,3 +67,10 @@ def test_empty_batch_passes_through_the_native_layers():
         nn.LayerNorm(12),
     )
     sweep(model, ((0, 2, 3), 4, 8, 8), dtype=torch.float32, dynamic=True)
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_one_pixel_image_does_not_spoil_later_calls(rank):
+    layer = (nn.Conv1d, nn.Conv2d)[rank - 1](2, 2, 3, padding=1)
+    calls = [(torch.randn(1, 2, *sizes[:rank]),) for sizes in [(1, 1), (4, 4), (1, 3), (5, 1)]]
+    check(layer, *calls, inputs=[ranged((1, 2, *[(1, 4, 8)] * rank))])

@@ -12,7 +12,7 @@ from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
 from trtcompile.library import trt
 from trtcompile.network import accuracy
-from trtcompile.network.size import Dim
+from trtcompile.network.size import Dim, larger
 from trtcompile.network.tensor import Tensor, concat, iota, replace
 
 Ints = Sequence[int]
@@ -57,16 +57,32 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
+    x, shape = _with_two_pixels(x, out.shape, stride) if max(reach) else (x, out.shape)
+    operands, steps = ("convolution_nd", x, weight, bias, groups), [1] * x.ndim
     if _is_strided_stem(x, weight, stride, dilation, groups):
-        return _stem(x, weight, bias, stride[0], before, out.shape)
-    operands = ("convolution_nd", x, weight, bias, groups)
-    if max(stride) == 1 or max(dilation) == 1:
-        return _layer(*operands, stride, dilation, before, after, out.shape)
-    # TensorRT-RTX 1.6 builds stride together with dilation, but lists it as a known issue.
-    axes = zip(x.shape[-rank:], before, after, reach, strict=True)
-    shape = (*out.shape[:-rank], *(size + a + b - total for size, a, b, total in axes))
-    dense = _layer(*operands, [1] * rank, dilation, before, after, shape)
-    return dense.slice([0] * x.ndim, out.shape, [1] * (x.ndim - rank) + stride)
+        y = _stem(x, weight, bias, stride[0], before, shape)
+    elif max(stride) == 1 or max(dilation) == 1:
+        y = _layer(*operands, stride, dilation, before, after, shape)
+    else:  # TensorRT-RTX 1.6 builds stride together with dilation, but lists it as a known issue
+        axes = zip(x.shape[-rank:], before, after, reach, strict=True)
+        dense = (*shape[:-rank], *(size + a + b - total for size, a, b, total in axes))
+        y, steps[-rank:] = _layer(*operands, [1] * rank, dilation, before, after, dense), stride
+    return y if y.shape == out.shape else y.slice([0] * x.ndim, out.shape, steps)
+
+
+def _with_two_pixels(
+    x: Tensor, shape: tuple[Dim, ...], stride: Ints
+) -> tuple[Tensor, tuple[Dim, ...]]:
+    """Extends the input so that each varying axis of the result, also returned, has two or more.
+
+    TensorRT-RTX 1.6 compiles a kernel that is right for one pixel alone, and then reuses it.
+    """
+    extents, sizes = list(x.shape), list(shape)
+    for axis, step in enumerate(stride, x.ndim - len(stride)):
+        if not isinstance(shape[axis], int):
+            sizes[axis] = larger(shape[axis], 2)
+            extents[axis] += (sizes[axis] - shape[axis]) * step
+    return padded_to(x, extents, 0), tuple(sizes)
 
 
 @converter(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)

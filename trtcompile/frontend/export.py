@@ -49,7 +49,7 @@ def export(
         # be equal. The math backend asks nothing, but a `view` may refuse its result's strides.
         for attention in (sdpa_kernel(SDPBackend.MATH), nullcontext()):
             try:
-                with attention, _any_sequence_length() if traces else nullcontext():
+                with attention, _any_sequence_length(model) if traces else nullcontext():
                     traces.append(_trace(model, declaration, table, shapes, device))
                 break
             except Exception as error:
@@ -113,7 +113,7 @@ def _trace(
 
 
 @contextmanager
-def _any_sequence_length() -> Iterator[None]:
+def _any_sequence_length(model: nn.Module) -> Iterator[None]:
     """Torch infers an RNN's shapes by unrolling it, unless told to use this slower loop."""
     with (
         register_lstm_while_loop_decomposition(),
@@ -124,6 +124,10 @@ def _any_sequence_length() -> Iterator[None]:
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
         cleanup.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)  # its RNN kernel fixes the length as well
+        layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+        for weight in (weight for layer in layers for weight in layer.parameters()):
+            cleanup.callback(setattr, weight, "data", weight.data)
+            weight.data = weight.data.clone()  # cuDNN packs them, and the loop refuses aliases
         for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
             op._dispatch_cache.clear()  # which holds the unrolling kernel from the first try
             cleanup.callback(op._dispatch_cache.clear)
