@@ -89,7 +89,6 @@ NEVER_THIN = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
         "with one value to a channel, eager magnifies its own rounding": "_batch_norm_with_update",
-        "a thin matrix has a null space, whose basis is arbitrary": "pca_lowrank",
     }
 )
 
@@ -121,3 +120,5 @@ RAISES = Table(
 UNINITIALIZED = Table({"its values are arbitrary": "empty* new_empty*"})
 
 TIES = Table({"any index of equal values is right": "kthvalue median mode nanmedian topk"})
+
+SIGNS = Table({"the signs of vectors, and the basis of a null space, are arbitrary": "pca_lowrank"})

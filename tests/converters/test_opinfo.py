@@ -70,6 +70,8 @@ def difference(name, sample, actual, expected):
     actual, expected = pytree.tree_map_only(torch.Tensor, torch.Tensor.to_dense, (actual, expected))
     if name in exceptions.UNINITIALIZED:
         actual, expected = ([torch.zeros_like(x) for x in side] for side in (actual, expected))
+    if name in exceptions.SIGNS:
+        actual, expected = ([x.abs() for x in side[:2]] for side in (actual, expected))
     if name in exceptions.TIES and sample.tensors[0].dtype != torch.float32:
         actual, expected = actual[:1], expected[:1]
     try:

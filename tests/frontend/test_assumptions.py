@@ -3,7 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, Function, assert_matches, check, compile_model, on_device, ranged
+from harness import (
+    DEVICE,
+    Function,
+    assert_close,
+    assert_matches,
+    check,
+    compile_model,
+    on_device,
+    ranged,
+)
 from torch import nn
 from torch.export import Dim
 
@@ -29,6 +38,16 @@ def rows(*counts):
 def test_a_branch_on_size_one_is_refused(model):
     with pytest.raises(ProfileError, match=r"profile 0 allows args_0.shape\[0\] = 1.*branch"):
         compile_model(model, [ROWS])
+
+
+def test_other_rounding_at_size_one_is_no_branch_even_in_a_wider_result():
+    def model(x):
+        y = x.half()
+        return (y * 0.7 * 0.9 if x.shape[0] == 1 else y * 0.63).float()
+
+    fast = compile_model(model, [ranged((1, 64), ((2, 4, 16), 64))])
+    x = on_device(torch.randn(1, 64))
+    assert_close(fast(x).half(), model(x).half())
 
 
 def test_a_branch_on_size_zero_is_refused():

@@ -114,9 +114,6 @@ def conv_transpose(
     y = _layer(
         "deconvolution_nd", x, weight, early, groups, stride, [1] * rank, before, after, shape
     )
-    if not all(isinstance(size, int) for size in shape):
-        # A copy, since at some sizes TensorRT-RTX 1.6 has no kernel for what it would fuse here.
-        y = y.gather(-1, iota(y.net, shape[-1]))
     return _biased(padded_to(y, out.shape, 0), late, rank).to(out.dtype)
 
 
@@ -168,7 +165,12 @@ def _layer(
         num_groups=groups,
         shape=(x.shape[0], *shape[-rank - 1 :], *one),
     )
-    return _biased(y.reshape(shape), None if fused else bias, rank)
+    # A copy keeps TensorRT-RTX 1.6 from fusing the next ops into the layer. In float32 a fused
+    # residual sum can be wrong, and a fused transposed layer has no kernel at some dynamic sizes.
+    y, varies = y.reshape(shape), not all(isinstance(size, int) for size in shape)
+    if x.dtype == torch.float32 or (kind == "deconvolution_nd" and varies):
+        y = y.gather(-1, iota(y.net, shape[-1]))
+    return _biased(y, None if fused else bias, rank)
 
 
 def _join_groups(parts: Sequence[Tensor], axis: int, groups: int) -> Tensor:

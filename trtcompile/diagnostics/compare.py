@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 
-def difference(actual: Any, expected: Any, ulps: float) -> str | None:
+def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> str | None:
     """How the values differ, if they do.
 
     Floats may be `ulps` units in the last place apart, measured at the largest expected value,
-    because rounding errors follow the size of a sum's terms and not of the sum.
+    because rounding errors follow the size of a sum's terms and not of the sum. `unit` is the
+    precision of the coarsest step behind the values, where that is coarser than their own.
     """
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
         same = type(actual) is type(expected) and actual == expected
@@ -26,7 +27,7 @@ def difference(actual: Any, expected: Any, ulps: float) -> str | None:
     error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
     scale = expected.abs().nan_to_num(0, 0, 0).max().item()
     # Long sums in float32 lose more units than half types, which accumulate in float32.
-    allowed = scale * ulps * max(torch.finfo(expected.dtype).eps, 2**-16)
+    allowed = scale * ulps * max(torch.finfo(expected.dtype).eps, 2**-16, unit)
     return None if error <= allowed else f"an error of {error:.3g} among values up to {scale:.3g}"
 
 

@@ -16,6 +16,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from trtcompile.diagnostics.compare import difference
+from trtcompile.diagnostics.rounding import precision_of
 from trtcompile.errors import ProfileError
 from trtcompile.frontend.program import Guard
 from trtcompile.frontend.samples import BadIndex, CheckedIndices, run_graph, samples
@@ -136,7 +137,12 @@ class Assumptions:
         symbols, state = self.symbols, list(filter(nodes.is_state, self.graph.nodes))
         written: dict[Any, torch.Tensor] = {}
 
+        precisions = [0.0]  # a float32 result is no more precise than the steps that led to it
+
         def check_sizes(node: fx.Node, result: Any) -> None:
+            tensors = (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor))
+            floats = (x for x in tensors if x.is_floating_point() and x.itemsize > 1)
+            precisions.extend(precision_of(node.target, x) for x in floats)
             if node.target is nodes.aten.copy_.default:
                 written[node.args[0]] = result
             traced = _sizes(node.meta.get("val", result))
@@ -158,7 +164,7 @@ class Assumptions:
         if expected is not None and len(actual) != len(expected):
             raise _Differs("the model takes another branch, with other outputs")
         for ours, theirs in zip(actual, expected or (), strict=False):
-            if found := difference(ours, theirs, _ULPS):
+            if found := difference(ours, theirs, _ULPS, max(precisions)):
                 raise _Differs(f"the model takes another branch: the trace gives {found}")
 
     @contextmanager
