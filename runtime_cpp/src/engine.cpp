@@ -101,7 +101,7 @@ class Engine::State {
     // On a default stream TensorRT would synchronize, so take a detour through our own.
     const Stream lane = cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
     std::vector<Input> tensors = enqueue(call, scratch.data(), lane);
-    if (seen && seen->enqueues < 2 && ++seen->enqueues == 2) {
+    if (seen && seen->enqueues < 2 && ++seen->enqueues == 2 && has_work(call, tensors)) {
       try {
         seen->replay = capture(call, std::move(tensors), scratch);
       } catch (const TensorRTError& error) {
@@ -145,6 +145,7 @@ class Engine::State {
                                        : Input{allocate(call, index, shapes[index]), shapes[index],
                                                output.dtype});
     }
+    if (!has_work(call, tensors)) return tensors;
     hand_over(call.stream, lane);
     try {
       plan.enqueue(context, tensors, scratch, lane);
@@ -154,6 +155,14 @@ class Engine::State {
     }
     hand_over(lane, call.stream);
     return tensors;
+  }
+
+  /// Empty runs are skipped: in TensorRT-RTX 1.6 they are suspected of spoiling a new context.
+  static bool has_work(const Call& call, const std::vector<Input>& tensors) {
+    for (size_t index = call.count; index < tensors.size(); ++index) {
+      if (tensors[index].shape.elements()) return true;
+    }
+    return false;
   }
 
   void hand_over(Stream source, Stream target) {

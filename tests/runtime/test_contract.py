@@ -246,6 +246,14 @@ def test_empty_tensors(runtime, kind):
     repeat(*shared(kind, runtime), 0, runtime)
 
 
+@every_runtime
+@models
+def test_an_empty_first_call_does_not_spoil_later_ones(runtime, kind):
+    model, fast = build(kind, runtime)
+    for count in (9, 0, 4):
+        repeat(model, fast, count, runtime)
+
+
 class Subclass(torch.Tensor):
     pass
 

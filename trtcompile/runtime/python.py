@@ -81,7 +81,7 @@ class PythonExecutor:
         scratch = workspace.scratch(self._plan.scratch_size)
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
-        if seen and seen.repeats:
+        if seen and seen.repeats and _has_work(outputs):
             try:
                 seen.graph = self._capture(inputs, outputs, profile, scratch)
             except TensorRTError as error:
@@ -97,6 +97,8 @@ class PythonExecutor:
         context = self._plan.context(profile, self._workspace.side_stream)
         context.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
         outputs = self._allocate(inputs, self._plan.set_shapes(context, inputs))
+        if not _has_work(outputs):
+            return outputs
         addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
         self._hand_over(stream, lane)
         try:
@@ -169,6 +171,11 @@ class PythonExecutor:
         specs: Any = (*self._spec.table.inputs, *self._spec.outputs)
         values = (*inputs, *outputs)
         return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
+
+
+def _has_work(outputs: list[torch.Tensor]) -> bool:
+    """Empty runs are skipped: in TensorRT-RTX 1.6 they are suspected of spoiling a new context."""
+    return any(output.numel() for output in outputs)
 
 
 def _close(plan: LoadedPlan, workspace: Workspace) -> None:
