@@ -12,7 +12,7 @@ from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
 from trtcompile.library import trt
 from trtcompile.network import accuracy
-from trtcompile.network.size import Dim, larger
+from trtcompile.network.size import Dim, ceil_div, larger
 from trtcompile.network.tensor import Tensor, concat, iota, replace
 
 Ints = Sequence[int]
@@ -198,7 +198,7 @@ def _stem(
     """
     assert weight.value is not None
     batch, channels, *extents = x.shape
-    taps = [-(-int(size) // step) for size in weight.shape[2:]]
+    taps = [int(ceil_div(size, step)) for size in weight.shape[2:]]
     rows, columns = (size + count - 1 for size, count in zip(shape[2:], taps, strict=True))
     x = constant_pad(
         x,

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from trtcompile.diagnostics.rounding import distance
+
 
 def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> str | None:
     """How the values differ, if they do.
@@ -17,14 +19,10 @@ def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> st
         return None if same else f"{_describe(actual)} instead of {_describe(expected)}"
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{_describe(actual)} instead of {_describe(expected)}"
-    actual = actual.to(expected.device)
-    unequal = (actual != expected) & ((actual == actual) | (expected == expected))
-    if not unequal.any():
+    if not (error := distance(actual, expected)):
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
-        return f"other values in {int(unequal.sum())} of {expected.numel()} elements"
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
+        return f"other values in {error} of {expected.numel()} elements"
     scale = expected.abs().nan_to_num(0, 0, 0).max().item()
     # Long sums in float32 lose more units than half types, which accumulate in float32.
     allowed = scale * ulps * max(torch.finfo(expected.dtype).eps, 2**-16, unit)

@@ -147,7 +147,7 @@ class _Recorder(TorchDispatchMode):
 def _no_new_guards(shape_env: Any, symbols: Symbols) -> Iterator[None]:
     """Answers questions about sizes from the profiles, so as not to narrow what the graph takes."""
 
-    def answer(question: sympy.Basic, *_: Any, fallback_value: Any = None, **__: Any) -> Any:
+    def answer(question: sympy.Basic, *_: Any, **__: Any) -> Any:
         if (known := shape_env._maybe_evaluate_static(question)) is not None:
             return known
         if (ours := symbols.expr(question)).is_number:
