@@ -11,6 +11,7 @@ from torch import nn
 
 import trtcompile
 from trtcompile import cli
+from trtcompile.cli import timing
 
 
 class Model(nn.Module):
@@ -53,7 +54,7 @@ def test_build(folder):
     assert [x.ranges[1] for x in module._table.inputs] == [((2, 8, 16), (3, 3, 3)), ((3, 3, 3),)]
     assert not module._placement.options.cuda_graphs
     assert (len(module.engines), module.report.fallback_ops) == (1, ["aten.lgamma.default"])
-    call, shapes = cli._sample_call(module, 1, "max")
+    call, shapes = timing._sample_call(module, 1, "max")
     assert shapes == {"x": [16, 3], "extra['bias']": [3]}
     assert module._select(module._signature.flatten((), call), -1) == 1
     if DEVICE.type == "cuda":
@@ -146,7 +147,7 @@ def test_bad_input(run, folder, line, message):
 @pytest.mark.parametrize("command", ["build", "inspect", "bench", "extract", "doctor"])
 def test_help(run, command):
     status, out, _ = run(f"{command} --help")
-    assert status == 0 and getattr(cli, f"_{command}").__doc__ in out
+    assert status == 0 and getattr(cli, command).__doc__ in out
 
 
 def test_as_a_process():
