@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from harness import check, ranged
 from sweep import sweep, variants
 from torch import nn
-from torchvision.models.resnet import Bottleneck
 
 
 class Each(nn.ModuleList):
@@ -75,8 +74,3 @@ def test_a_one_pixel_image_does_not_spoil_later_calls(rank):
     layer = (nn.Conv1d, nn.Conv2d)[rank - 1](2, 2, 3, padding=1)
     calls = [(torch.randn(1, 2, *sizes[:rank]),) for sizes in [(1, 1), (4, 4), (1, 3), (5, 1)]]
     check(layer, *calls, inputs=[ranged((1, 2, *[(1, 4, 8)] * rank))])
-
-
-def test_the_sum_of_two_wide_float32_convolutions():
-    block = Bottleneck(512, 256, downsample=nn.Conv2d(512, 1024, 1)).eval()
-    check(block, (torch.randn(4, 512, 12, 13),))

@@ -12,8 +12,9 @@ from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
 from trtcompile.library import trt
 from trtcompile.network import accuracy
+from trtcompile.network.fusion import unfused
 from trtcompile.network.size import Dim, ceil_div, larger
-from trtcompile.network.tensor import Tensor, concat, iota, replace
+from trtcompile.network.tensor import Tensor, concat, replace
 
 Ints = Sequence[int]
 
@@ -139,16 +140,7 @@ def _layer(
     one, zero = [1] * (rank == 1), [0] * (rank == 1)  # the layer has two or three spatial axes
     x = x.reshape((*[1] * (weight.ndim - x.ndim), *x.shape, *one))
     kernel = weight.to(x.dtype).reshape((*weight.shape, *one))
-    depthwise = (
-        kind == "convolution_nd" and rank < 3 and 1 < groups == x.shape[1] == shape[-rank - 1]
-    )
-    setting = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    if accuracy.needs_splitting(x, setting) and not depthwise:  # those kernels use no TF32
-        images, kernels = zip(*accuracy.split_factors(x, kernel), strict=True)
-        x = _join_groups(images, 1, groups)
-        kernel = (
-            concat(kernels, 1) if kind == "convolution_nd" else _join_groups(kernels, 0, groups)
-        )
+    x, kernel = _exact_factors(kind, x, kernel, groups)
     fused = bias is not None and bias.value is not None and kernel.value is not None
     y = x.net.layer(
         kind,
@@ -165,12 +157,22 @@ def _layer(
         num_groups=groups,
         shape=(x.shape[0], *shape[-rank - 1 :], *one),
     )
-    # A copy keeps TensorRT-RTX 1.6 from fusing the next ops into the layer. In float32 a fused
-    # residual sum can be wrong, and a fused transposed layer has no kernel at some dynamic sizes.
     y, varies = y.reshape(shape), not all(isinstance(size, int) for size in shape)
-    if x.dtype == torch.float32 or (kind == "deconvolution_nd" and varies):
-        y = y.gather(-1, iota(y.net, shape[-1]))
+    # TensorRT-RTX 1.6 has no kernel for a fused transposed layer at some dynamic sizes.
+    y = unfused(y) if kind == "deconvolution_nd" and varies else y
     return _biased(y, None if fused else bias, rank)
+
+
+def _exact_factors(kind: str, x: Tensor, kernel: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """With three times the channels, if a float32 layer would otherwise round them to TF32."""
+    plain = kind == "convolution_nd"
+    depthwise = plain and x.ndim == 4 and 1 < groups == x.shape[1] == kernel.shape[0]
+    setting = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    if depthwise or not accuracy.needs_splitting(x, setting):  # those kernels use no TF32
+        return x, kernel
+    images, kernels = zip(*accuracy.split_factors(x, kernel), strict=True)
+    joined = concat(kernels, 1) if plain else _join_groups(kernels, 0, groups)
+    return _join_groups(images, 1, groups), joined
 
 
 def _join_groups(parts: Sequence[Tensor], axis: int, groups: int) -> Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import tempfile
 import time
 from typing import Any
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 #: In the journal: a NumPy array, whose text is abridged, or an object that shows only its address.
 _OPAQUE = re.compile(r"\barray\(| at 0x")
+_LARGE_BYTES = 256 << 20
 
 
 def build(net: Network, options: Options) -> bytes:
@@ -91,13 +93,44 @@ def _build(net: Network, options: Options, cache: Cache | None) -> bytes:
         config.progress_monitor = monitor
         if timed:
             timings = _attach_timings(config, timed.get(name := key("timing", _gpu())))
-        plan = net.builder.build_serialized_network(net.definition, config)
+        plan = _serialized(net, config)
     if plan is None:
         raise TensorRTError("TensorRT could not build the engine, and logged no reason.")
     if timed and (measured := config.get_timing_cache().serialize()) is not None:
         timed.put(name, bytes(measured))
         del timings  # which had to outlive the build
-    return bytes(plan)
+    return plan
+
+
+def _serialized(net: Network, config: Any) -> bytes | None:
+    is_large = sum(x.nbytes for held in net.weights.values() for x in held) >= _LARGE_BYTES
+    if is_large and hasattr(net.builder, "build_serialized_network_to_stream"):
+        try:
+            return _by_way_of_a_file(net, config)
+        except OSError as error:
+            log.warning("Building again in memory, since a temporary file failed: %s", error)
+    plan = net.builder.build_serialized_network(net.definition, config)
+    return None if plan is None else bytes(plan)
+
+
+def _by_way_of_a_file(net: Network, config: Any) -> bytes | None:
+    """The plan takes no memory until the builder has freed its own copy of the weights."""
+    failures: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: bytes) -> int:
+            try:
+                file.write(data)
+            except OSError as error:  # TensorRT would drop it
+                failures.append(error)
+            return len(data)
+
+    with tempfile.TemporaryFile() as file:
+        built = net.builder.build_serialized_network_to_stream(net.definition, config, Writer())
+        if failures:
+            raise failures[0]
+        file.seek(0)
+        return file.read() if built else None
 
 
 def _attach_timings(config: Any, saved: bytes | None) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trtcompile.errors import Unsupported
 from trtcompile.library import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
+from trtcompile.network.fusion import RaceGuard
 from trtcompile.network.size import Dim, Size, dim, expr_of
 from trtcompile.network.tensor import Operand, Tensor
 from trtcompile.profiles.input import Range
@@ -56,9 +58,10 @@ class Network:
         self.journal: list[str] = []
         #: The name and metadata of the layers to come.
         self.scope, self.metadata = "input", ""
-        self._serial = itertools.count()
+        self._serial, self._races = itertools.count(), RaceGuard()
         self._axes: dict[sympy.Expr, tuple[Tensor, int]] = {}  # where a size can be read off
         self._sizes: dict[Any, Tensor] = {}
+        self._copies = WeakIdKeyDictionary()  # by storage and then by view, weights on the host
         self._layers: dict[str, Any] = {}  # by all that defines them, so that none is added twice
 
     @property
@@ -197,6 +200,7 @@ class Network:
             raise Unsupported(f"this TensorRT has no {kind} layer")
         held: list[torch.Tensor] = []
         described: list[Any] = []
+        operands: list[Tensor] = []
 
         def unwrap(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -206,14 +210,18 @@ class Network:
                 described.append((value.dtype, value.shape))
                 held.append(self._on_host(value))
                 return trt.Weights(TRT_DTYPES[value.dtype], held[-1].data_ptr(), value.numel())
-            described.append(value.trt.name if isinstance(value, Tensor) else value)
-            return value.trt if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                described.append(value.trt.name)
+                operands.append(value)
+                return value.trt
+            described.append(value)
+            return value
 
         # Unwrapping may add constant layers, so all of it comes before this layer.
-        args = unwrap(args)
+        args = unwrap(self._races.separate(kind, args))
         extra = {index: unwrap(tensor) for index, tensor in (inputs or {}).items()}
         attributes = {key: unwrap(value) for key, value in attributes.items()}
-        contents = [x.flatten().tolist() if x.numel() <= _SMALL else id(x) for x in held]
+        contents = [x.flatten().tolist() if x.numel() <= _SMALL else x.data_ptr() for x in held]
         if (
             key := f"{kind} {described} {list(extra)} {list(attributes)} {contents}"
         ) in self._layers:
@@ -229,6 +237,7 @@ class Network:
             setattr(layer, key, value)
         for index in range(layer.num_outputs):
             layer.get_output(index).name = f"{name}:{index}"
+        self._races.record(kind, operands, f"{name}:0")
         self._layers[key] = layer
         if held:
             self.weights[name] = held
@@ -239,7 +248,12 @@ class Network:
         _check_type(value.dtype, value.ndim)
         if self._trial and value.numel() > _SMALL:
             return torch.empty_like(value, device="cpu", memory_format=torch.contiguous_format)
-        return value.detach().resolve_neg().contiguous().cpu()
+        # Tied weights, and those of both forms of a product, come more than once.
+        copies = self._copies.setdefault(value.untyped_storage(), {})
+        axes = tuple(axis for axis in zip(value.shape, value.stride(), strict=True) if axis[0] != 1)
+        if (key := (value.storage_offset(), value.dtype, value.is_neg(), axes)) not in copies:
+            copies[key] = value.detach().resolve_neg().contiguous().cpu()
+        return copies[key].view(value.shape)
 
     def _wrap(self, output: Any, shape: Sequence[Dim] | None) -> Tensor:
         extents = tuple(output.shape)  # also makes TensorRT validate the layer

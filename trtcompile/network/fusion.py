@@ -1,0 +1,78 @@
+"""Keeps TensorRT from fusing an op into a kernel that could start before its operand is ready.
+
+TensorRT-RTX 1.6 fuses pointwise ops into the product or convolution before them. On Hopper it
+launches such a kernel while the previous one still runs, and the kernel reads the other operands
+of those ops without waiting. So `conv(x) + conv(y)` can add a part of the last call's result.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from trtcompile.network.tensor import Tensor, iota
+
+#: The layers that start such a kernel, those that join values, and those that may need no kernel.
+_HEAVY = {"matrix_multiply", "convolution_nd", "deconvolution_nd"}
+_JOINING = {"elementwise", "select"}
+_LIGHT = _JOINING | {"unary", "activation", "cast", "identity", "shuffle", "slice", "concatenation"}
+
+
+class _Lineage(NamedTuple):
+    """Sets of heavy layers, each of which is a bit, in the order of their creation."""
+
+    #: Those whose kernels may be the ones to write the tensor.
+    writers: int = 0
+    #: Those that it depends on.
+    sources: int = 0
+
+
+class RaceGuard:
+    """Is shown each layer of a network, before and after it is added."""
+
+    def __init__(self) -> None:
+        self._lineages: dict[str, _Lineage] = {}
+        self._finished: list[int] = []  # by heavy layer, those that have ended when it starts
+
+    def separate(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
+        """The layer's arguments, with copies in place of any that could race."""
+        written = [self._lineage(x).writers for x in args] if kind in _JOINING else []
+        if sum(map(bool, written)) < 2 or self._unsettled(_union(written)).bit_count() == 1:
+            return args
+        return [unfused(x) if writers else x for x, writers in zip(args, written, strict=True)]
+
+    def record(self, kind: str, args: Sequence[Any], output: str) -> None:
+        operands = [self._lineage(x) for x in args]
+        writers, sources = _union(x.writers for x in operands), _union(x.sources for x in operands)
+        if kind in _HEAVY:
+            self._finished.append(sources & ~writers)
+            writers = 1 << len(self._finished) - 1
+        elif kind not in _LIGHT:
+            writers = 0
+        self._lineages[output] = _Lineage(self._unsettled(writers), sources | writers)
+
+    def _lineage(self, value: Any) -> _Lineage:
+        known = isinstance(value, Tensor) and self._lineages.get(value.trt.name)
+        return known or _Lineage()
+
+    def _unsettled(self, writers: int) -> int:
+        """The last of them, and those that may still be running when it starts."""
+        return writers and writers & ~self._finished[writers.bit_length() - 1]
+
+
+def unfused(x: Tensor) -> Tensor:
+    """The same values, through a gather, which TensorRT does not fuse into the layer before."""
+
+    def merit(axis: int) -> tuple[bool, ...]:
+        """The builder sees through a gather of one element. Whole rows are the fastest to copy."""
+        size = x.shape[axis]
+        return size != 1, isinstance(size, int), axis == x.ndim - 2
+
+    if not x.ndim:
+        return x
+    axis = max(range(x.ndim), key=merit)
+    return x.gather(axis, iota(x.net, x.shape[axis]))
+
+
+def _union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
