@@ -284,6 +284,11 @@ void define(nb::module_& module) {
       .def(nb::init<int>())
       .def_prop_ro("device", &Workspace::device);
 
+  struct Leases {
+    Lease held;
+  };
+  nb::class_<Leases>(module, "Leases");
+
   nb::class_<Executor>(module, "Executor")
       .def(
           "__init__",
@@ -303,6 +308,11 @@ void define(nb::module_& module) {
           "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "max_cuda_graphs"_a,
           "specialize_kernels"_a, "kernels"_a, "new_outputs"_a, "new_bytes"_a)
       .def("run", &Executor::run)
+      .def("take_leases",
+           [](Executor& self, uintptr_t stream) {
+             WithoutGil released;
+             return Leases{self.engine().take_leases(reinterpret_cast<Stream>(stream))};
+           })
       .def("kernels",
            [](Executor& self) {
              const std::string kernels = [&] {

@@ -24,6 +24,7 @@ struct Staged {
 
 struct Replay {
   cuda::Graph graph;
+  Lease lease;
   DeviceBuffer scratch, staging;
   std::vector<Staged> inputs, outputs;
 };
@@ -76,6 +77,7 @@ class Engine::State {
       void* scratch = call.caller.capture_scratch(plan.scratch_bytes());
       check_address("the scratch of", spec_.name, scratch);
       enqueue(call, static_cast<std::byte*>(scratch), call.stream);
+      leases[call.stream].insert(plan.context(call.profile, workspace->stream.get()).lease);
       return;
     }
     workspace->fence.wait(call.stream);
@@ -91,12 +93,19 @@ class Engine::State {
   const std::shared_ptr<Workspace::State> workspace;
   LoadedPlan plan;
   std::atomic<int> nvtx_verbosity, pin{kAuto}, last_profile{0};
+  std::map<Stream, std::set<Lease>> leases;  // for the graphs that callers captured
 
  private:
   void launch(const Call& call) {
     Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? &remember(call) : nullptr;
     if (seen && seen->replay) return replay(call, *seen->replay);
 
+    if (plan.is_worn(call.profile)) {
+      cuda::OutsideCapture outside_capture;
+      workspace->fence.mark(call.stream);
+      workspace->fence.synchronize();
+      plan.retire(call.profile);
+    }
     const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes());
     // On a default stream TensorRT would synchronize, so take a detour through our own.
     const Stream lane = cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
@@ -135,8 +144,8 @@ class Engine::State {
   /// Runs TensorRT on the caller's own memory, and returns the inputs and outputs that it bound.
   std::vector<Input> enqueue(const Call& call, std::byte* scratch, Stream lane) {
     cuda::OutsideCapture outside_capture;  // TensorRT allocates, and loads kernels
-    tensorrt::Context& context = plan.context(call.profile, workspace->stream.get());
-    context.set_nvtx_verbosity(nvtx_verbosity);
+    Context& context = plan.context(call.profile, workspace->stream.get());
+    context.handle.set_nvtx_verbosity(nvtx_verbosity);
     const std::vector<Shape> shapes = plan.set_shapes(context, call.inputs);
     std::vector<Input> tensors(call.inputs, call.inputs + call.count);
     for (size_t index = 0; index < shapes.size(); ++index) {
@@ -148,6 +157,9 @@ class Engine::State {
     if (!has_work(call, tensors)) return tensors;
     hand_over(call.stream, lane);
     try {
+      // TensorRT-RTX 1.6 may read an input while the kernel that writes it is still running.
+      // Unlike a kernel, a store lets nothing overlap the work before it.
+      cuda::store(scratch, 0, lane);
       plan.enqueue(context, tensors, scratch, lane);
     } catch (const std::exception&) {
       hand_over(lane, call.stream);
@@ -157,7 +169,7 @@ class Engine::State {
     return tensors;
   }
 
-  /// Empty runs are skipped: in TensorRT-RTX 1.6 they are suspected of spoiling a new context.
+  /// A run with only empty outputs would do nothing but wait for kernels to compile.
   static bool has_work(const Call& call, const std::vector<Input>& tensors) {
     for (size_t index = call.count; index < tensors.size(); ++index) {
       if (tensors[index].shape.elements()) return true;
@@ -205,10 +217,11 @@ class Engine::State {
       next += aligned(bytes);
     }
     const Stream lane = workspace->stream.get();
-    cuda::Graph graph(workspace->context, lane, [&] {
-      plan.enqueue(plan.context(call.profile, lane), tensors, scratch.data(), lane);
-    });
-    return Replay{std::move(graph), scratch, staging, std::move(inputs), std::move(outputs)};
+    Context& context = plan.context(call.profile, lane);
+    cuda::Graph graph(workspace->context, lane,
+                      [&] { plan.enqueue(context, tensors, scratch.data(), lane); });
+    return Replay{std::move(graph), context.lease,     scratch,
+                  staging,          std::move(inputs), std::move(outputs)};
   }
 
   const EngineSpec& spec_;
@@ -253,6 +266,12 @@ int Engine::run(const Input* inputs, size_t count, Caller& caller, Stream stream
   state_->last_profile.store(profile, std::memory_order_relaxed);
   state_->run({inputs, count, caller, stream, profile});
   return profile;
+}
+
+Lease Engine::take_leases(Stream stream) {
+  std::lock_guard lock(state_->workspace->mutex);
+  auto taken = state_->leases.extract(stream);
+  return taken ? std::make_shared<std::set<Lease>>(std::move(taken.mapped())) : nullptr;
 }
 
 const EngineSpec& Engine::spec() const { return state_->plan.spec(); }

@@ -76,7 +76,7 @@ size_t LoadedPlan::scratch_bytes() const {
   return aligned(engine_scratch_bytes_) + kAlignment * bindings_.size();
 }
 
-tensorrt::Context& LoadedPlan::context(int profile, Stream stream) {
+Context& LoadedPlan::context(int profile, Stream stream) {
   if (const auto found = contexts_.find(profile); found != contexts_.end()) return found->second;
   tensorrt::Context created = engine_.create_context();
   created.set_profile(profile, stream);
@@ -84,34 +84,48 @@ tensorrt::Context& LoadedPlan::context(int profile, Stream stream) {
   return contexts_.emplace(profile, std::move(created)).first->second;
 }
 
-std::vector<Shape> LoadedPlan::set_shapes(tensorrt::Context& context, const Input* inputs) {
+bool LoadedPlan::is_worn(int profile) const {
+  const auto found = contexts_.find(profile);
+  return found != contexts_.end() && found->second.shape_changes >= kMaxShapeChanges;
+}
+
+void LoadedPlan::retire(int profile) {
+  retired_.push_back(std::move(contexts_.extract(profile).mapped()));
+  retired_.remove_if([](const Context& context) { return context.lease.use_count() == 1; });
+}
+
+std::vector<Shape> LoadedPlan::set_shapes(Context& context, const Input* inputs) {
+  std::vector<int64_t> sizes;
   for (size_t index = 0; index < spec_.table.inputs().size(); ++index) {
     const Binding& binding = bindings_[index];
+    sizes.insert(sizes.end(), inputs[index].shape.begin(), inputs[index].shape.end());
     if (binding.on_host) {
-      context.set_address(binding.name, &*integers_.insert(inputs[index].shape[0]).first);
+      context.handle.set_address(binding.name, &*integers_.insert(inputs[index].shape[0]).first);
     } else if (inputs[index].dtype != DType::kInteger) {
-      context.set_input_shape(binding.name, inputs[index].shape);
+      context.handle.set_input_shape(binding.name, inputs[index].shape);
     }
   }
+  context.shape_changes += sizes != context.sizes;
+  context.sizes = std::move(sizes);
   std::vector<Shape> shapes;
   for (const OutputSpec& output : spec_.outputs) {
-    shapes.push_back(context.output_shape(output.name));
+    shapes.push_back(context.handle.output_shape(output.name));
   }
   return shapes;
 }
 
-void LoadedPlan::enqueue(tensorrt::Context& context, const std::vector<Input>& tensors,
-                         std::byte* scratch, Stream stream) {
-  context.set_scratch(scratch, engine_scratch_bytes_);
+void LoadedPlan::enqueue(Context& context, const std::vector<Input>& tensors, std::byte* scratch,
+                         Stream stream) {
+  context.handle.set_scratch(scratch, engine_scratch_bytes_);
   for (size_t index = 0; index < bindings_.size(); ++index) {
     if (bindings_[index].on_host) continue;
     const auto& [data, shape, dtype] = tensors[index];
     std::byte* slot = scratch + aligned(engine_scratch_bytes_) + kAlignment * index;
     // TensorRT wants an integer on the device if no shape depends on it.
     if (dtype == DType::kInteger) cuda::store(slot, shape[0], stream);
-    context.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
+    context.handle.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
   }
-  context.enqueue(spec_.name, stream);
+  context.handle.enqueue(spec_.name, stream);
 }
 
 }  // namespace trtcompile

@@ -1,6 +1,7 @@
 // A deserialized plan and its execution contexts.
 #pragma once
 
+#include <list>
 #include <map>
 #include <set>
 
@@ -8,6 +9,19 @@
 #include "trtcompile/engine.h"
 
 namespace trtcompile {
+
+/// A context of TensorRT-RTX 1.6 leaks host memory at each change of shape, until it is destroyed.
+inline constexpr int kMaxShapeChanges = 512;
+
+struct Context {
+  explicit Context(tensorrt::Context handle) : handle(std::move(handle)) {}
+
+  tensorrt::Context handle;
+  /// Held beside each CUDA graph, to keep the context that it was captured from.
+  Lease lease = std::make_shared<char>();
+  std::vector<int64_t> sizes;  // of the latest inputs
+  int shape_changes = 0;
+};
 
 /// Binds and enqueues. The caller makes the device current, and makes one call at a time.
 class LoadedPlan {
@@ -20,13 +34,17 @@ class LoadedPlan {
 
   /// Each profile has a context of its own, which makes switching free. A new one is set up on
   /// `stream`, which must not be capturing.
-  tensorrt::Context& context(int profile, Stream stream);
+  Context& context(int profile, Stream stream);
+
+  bool is_worn(int profile) const;
+  /// Makes way for a new context, and frees those with no lease. The GPU must be done with them.
+  void retire(int profile);
 
   /// Tells the context the inputs' shapes, and returns those of the outputs.
-  std::vector<Shape> set_shapes(tensorrt::Context& context, const Input* inputs);
+  std::vector<Shape> set_shapes(Context& context, const Input* inputs);
 
   /// `tensors` holds the inputs and then the outputs.
-  void enqueue(tensorrt::Context& context, const std::vector<Input>& tensors, std::byte* scratch,
+  void enqueue(Context& context, const std::vector<Input>& tensors, std::byte* scratch,
                Stream stream);
 
  private:
@@ -36,7 +54,8 @@ class LoadedPlan {
   size_t engine_scratch_bytes_;
   // TensorRT reads an integer through its address, and so may a graph, so each value has its own.
   std::set<int64_t> integers_;
-  std::map<int, tensorrt::Context> contexts_;
+  std::map<int, Context> contexts_;
+  std::list<Context> retired_;
 };
 
 /// The plan's bindings in the order of a spec, which must agree with them.

@@ -82,7 +82,10 @@ struct Object {
   size_t scratch_bytes;
 };
 
-void Destroy::operator()(Object* object) const { delete object; }
+void Destroy::operator()(Object* object) const {
+  delete object;
+  --host_device::live_contexts;
+}
 void load(const std::string&) {}
 
 void Context::set_profile(int profile, Stream) { note("context" + std::to_string(profile)); }
@@ -122,7 +125,10 @@ int Engine::num_profiles() const { return 2; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes() const { return 1000; }
 std::string Engine::kernels() const { return "kernels"; }
-Context Engine::create_context() const { return Context(Handle(new Object())); }
+Context Engine::create_context() const {
+  ++host_device::live_contexts;
+  return Context(Handle(new Object()));
+}
 
 std::vector<Binding> Engine::bindings() const {
   return {{"x", DType::kFloat32, true, false},

@@ -17,5 +17,6 @@ inline const trtcompile::Stream kSide = &streams[0], kGreen = &streams[1], kCapt
 std::string take_trace();
 
 inline bool refuse_captures = false;
+inline int live_contexts = 0;
 
 }  // namespace host_device

@@ -4,6 +4,7 @@
 
 #include "check.h"
 #include "host_device.h"
+#include "plan.h"
 #include "trtcompile/engine.h"
 
 using namespace trtcompile;
@@ -79,6 +80,38 @@ void graphs_are_bounded() {
   CHECK(client.trace(1) == "launch" && client.trace(2) == "enqueue");
   plain_client.warm_up(1);
   CHECK(plain_client.trace(1) == "enqueue");
+}
+
+void a_worn_context_is_freed_once_no_graph_needs_it() {
+  Engine engine("", Workspace(), with_graphs(2));
+  Client client(engine);
+  const auto wear_out = [&](const auto& between) {
+    for (int change = 0; change < 2 * kMaxShapeChanges; ++change) {
+      client.run(10 + change % 3);
+      between();
+    }
+  };
+  client.warm_up(5);
+  wear_out([&] { CHECK(client.trace(5) == "launch"); });
+  CHECK(live_contexts == 2);
+  wear_out([] {});
+  CHECK(live_contexts == 1);
+
+  client.run(5, 2, kCapturing);
+  wear_out([] {});
+  Lease lease = engine.take_leases(kCapturing);
+  wear_out([] {});
+  CHECK(live_contexts == 2);
+  lease.reset();
+  wear_out([] {});
+  CHECK(live_contexts == 1);
+}
+
+void one_shape_wears_no_context() {
+  Engine engine("", Workspace(), with_graphs(0));
+  Client client(engine);
+  client.run(3);
+  for (int call = 0; call <= kMaxShapeChanges; ++call) CHECK(client.trace(3) == "enqueue");
 }
 
 void a_failed_capture_is_reported_once() {
@@ -166,6 +199,8 @@ void threads_share_an_engine() {
 int main() {
   a_repeated_shape_is_replayed();
   graphs_are_bounded();
+  a_worn_context_is_freed_once_no_graph_needs_it();
+  one_shape_wears_no_context();
   a_failed_capture_is_reported_once();
   streams_take_turns();
   pins();

@@ -15,6 +15,7 @@ from torch import nn
 import trtcompile
 from trtcompile import Input, ProfileError, TrtCompileError, optimization_profile
 from trtcompile.errors import TensorRTError
+from trtcompile.runtime.plan import MAX_SHAPE_CHANGES
 
 gpu = pytest.mark.gpu
 ON_GPU = [pytest.param("python", marks=gpu), pytest.param("cpp", marks=gpu)]
@@ -373,6 +374,23 @@ def test_inside_the_callers_graph(runtime, kind):
         x.copy_(rows(16, runtime))
         graph.replay()
         assert torch.equal(output, model(x)), f"after a call with {count} rows"
+
+
+@gpu_runtimes
+@models
+def test_graphs_outlive_the_renewal_of_their_context(runtime, kind):
+    model, fast = build(kind, runtime, max_cuda_graphs=2)
+    x, graph = rows(16, runtime), torch.cuda.CUDAGraph()
+    repeat(model, fast, 16, runtime)
+    with torch.cuda.graph(graph):
+        output = fast(x)
+    for change in range(3 * MAX_SHAPE_CHANGES):
+        check(model, fast, rows(5 + change % 2, runtime), f"change {change}")
+        kept = 16 if change < 2 * MAX_SHAPE_CHANGES else 7  # repeats, and so keeps its graph
+        check(model, fast, rows(kept, runtime), f"change {change}")
+    x.copy_(rows(16, runtime))
+    graph.replay()
+    assert torch.equal(output, model(x))
 
 
 @every_runtime

@@ -127,7 +127,7 @@ class _Timer:
         addresses = {binding.name: x.data_ptr() for binding, x in bindings if binding.dtype}
         scratch = Block(plan.scratch_size, device)
         torch.cuda.synchronize()
-        context.profiler, runs = self._listener, []
+        context.handle.profiler, runs = self._listener, []
         for _ in range(_UNTIMED_RUNS + self._runs):
             self._listener.times = []
             plan.enqueue(context, addresses, scratch.address, stream.handle)
@@ -136,7 +136,7 @@ class _Timer:
         if not any(runs):
             raise TensorRTError(f"TensorRT reported the time of no layer of {spec.name}.")
         inspector = plan.engine.create_engine_inspector()
-        inspector.execution_context = context  # which knows the kernels chosen for these shapes
+        inspector.execution_context = context.handle  # which knows the kernels for these shapes
         description = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
         self.measurement = Measurement(spec.name, description, runs[_UNTIMED_RUNS:])
         return [

@@ -105,6 +105,9 @@ class CppExecutor:
     def kernels(self) -> bytes:
         return self._native.kernels()
 
+    def take_leases(self, stream: int) -> object:
+        return self._native.take_leases(stream)
+
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         if self._has_conditions:  # the extension knows only ranges
             profile = self._select(inputs, profile)

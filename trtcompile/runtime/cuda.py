@@ -68,6 +68,11 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
         check(driver.cuMemcpyDtoDAsync(target, source, size, stream))
 
 
+def clear_word(target: int, stream: int) -> None:
+    """Unlike a kernel, this lets nothing overlap the work that is before it on the stream."""
+    check(driver.cuMemsetD32Async(target, 0, 1, stream))
+
+
 class Stream:
     """A stream of our own. Torch's come from a pool, so other threads may be using them."""
 

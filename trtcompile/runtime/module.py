@@ -108,7 +108,8 @@ class CompiledModule(Profiled):
             if not self._replays:
                 return call(inputs)
             if self._graphs is None:
-                self._graphs = ModelGraphs(placement.device, placement.options.max_cuda_graphs)
+                capacity = placement.options.max_cuda_graphs
+                self._graphs = ModelGraphs(engines, placement.device, capacity)
             profiles = [engine._follow(profile) for engine in engines]
             outputs = self._graphs.run(call, inputs, (*profiles, *[x.data_ptr() for x in state]))
         for engine, used in zip(engines, profiles, strict=True):

@@ -1,7 +1,9 @@
 """A deserialized plan and its execution contexts, through TensorRT's Python bindings."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +13,21 @@ from trtcompile.library import IS_RTX, LOGGER, VERSION, checked, trt
 from trtcompile.profiles.input import Shape
 from trtcompile.runtime import cuda
 from trtcompile.runtime.spec import EngineSpec
+
+#: A context of TensorRT-RTX 1.6 leaks host memory at each change of shape, until it is destroyed.
+MAX_SHAPE_CHANGES = 512
+
+
+class Lease:
+    """Held beside each CUDA graph, to keep the context that it was captured from."""
+
+
+@dataclass
+class Context:
+    handle: Any
+    lease: Lease = field(default_factory=Lease)
+    shapes: list[Any] | None = None
+    shape_changes: int = 0
 
 
 def refusal(cause: str, device: torch.device) -> TensorRTError:
@@ -28,7 +45,8 @@ class LoadedPlan:
         self, spec: EngineSpec, plan: bytes, device: torch.device, specialize: bool, kernels: bytes
     ) -> None:
         self._spec = spec
-        self._contexts: dict[int, Any] = {}
+        self._contexts: dict[int, Context] = {}
+        self._retired: list[tuple[Any, weakref.ref[Lease]]] = []
         self._sizes = [ctypes.c_int64() for _ in spec.table.inputs]
         try:
             with checked("deserialize it"):
@@ -58,12 +76,13 @@ class LoadedPlan:
     def close(self) -> None:
         """Frees each object before the ones that it points into."""
         self._contexts.clear()
+        self._retired.clear()
         self._config = self._kernels = self.engine = self._runtime = None
 
     def kernels(self) -> bytes:
         return bytes(self._kernels.serialize()) if self._kernels else b""
 
-    def context(self, profile: int, idle: cuda.Stream) -> Any:
+    def context(self, profile: int, idle: cuda.Stream) -> Context:
         """Each profile has a context of its own, which makes switching free."""
         if profile not in self._contexts:
             with checked(f"create a context for profile {profile}"):
@@ -72,27 +91,43 @@ class LoadedPlan:
                 accepted = context.set_optimization_profile_async(profile, idle.handle)
                 _require(accepted, "set a profile")
             idle.synchronize()  # setting a profile may queue copies
-            self._contexts[profile] = context
+            self._contexts[profile] = Context(context)
         return self._contexts[profile]
 
-    def set_shapes(self, context: Any, inputs: Sequence[Any]) -> list[Shape]:
-        """Tells the context the inputs' shapes, and returns those of the outputs."""
-        with checked("accept the input shapes"):
-            for spec, value, size in zip(self._spec.table.inputs, inputs, self._sizes, strict=True):
-                if spec.dtype:
-                    _require(context.set_input_shape(spec.name, value.shape), "set a shape")
-                else:
-                    size.value = value
-                    _require(context.set_tensor_address(spec.name, ctypes.addressof(size)), "bind")
-            return [tuple(context.get_tensor_shape(spec.name)) for spec in self._spec.outputs]
+    def is_worn(self, profile: int) -> bool:
+        context = self._contexts.get(profile)
+        return context is not None and context.shape_changes >= MAX_SHAPE_CHANGES
 
-    def enqueue(self, context: Any, addresses: dict[str, int], scratch: int, stream: int) -> None:
+    def retire(self, profile: int) -> None:
+        """Makes way for a new context, and frees those with no lease. The GPU must be done."""
+        handle, lease = self._contexts[profile].handle, weakref.ref(self._contexts[profile].lease)
+        del self._contexts[profile]
+        self._retired = [pair for pair in (*self._retired, (handle, lease)) if pair[1]()]
+
+    def set_shapes(self, context: Context, inputs: Sequence[Any]) -> list[Shape]:
+        """Tells the context the inputs' shapes, and returns those of the outputs."""
+        handle, shapes = context.handle, [getattr(value, "shape", value) for value in inputs]
+        context.shape_changes += shapes != context.shapes
+        context.shapes = shapes
+        with checked("accept the input shapes"):
+            for spec, shape, size in zip(self._spec.table.inputs, shapes, self._sizes, strict=True):
+                if spec.dtype:
+                    _require(handle.set_input_shape(spec.name, shape), "set a shape")
+                else:
+                    size.value = shape
+                    _require(handle.set_tensor_address(spec.name, ctypes.addressof(size)), "bind")
+            return [tuple(handle.get_tensor_shape(spec.name)) for spec in self._spec.outputs]
+
+    def enqueue(
+        self, context: Context, addresses: dict[str, int], scratch: int, stream: int
+    ) -> None:
+        handle = context.handle
         with checked(f"run {self._spec.name}"):
-            context.set_device_memory(scratch, self.scratch_size)
+            handle.set_device_memory(scratch, self.scratch_size)
             for name, address in addresses.items():
                 # An empty tensor has no address, but TensorRT wants one.
-                _require(context.set_tensor_address(name, address or scratch), f"bind {name}")
-            _require(context.execute_async_v3(stream), f"run {self._spec.name}")
+                _require(handle.set_tensor_address(name, address or scratch), f"bind {name}")
+            _require(handle.execute_async_v3(stream), f"run {self._spec.name}")
 
 
 def _require(result: object, action: str) -> None:

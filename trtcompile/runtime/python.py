@@ -13,7 +13,7 @@ from trtcompile.library import trt
 from trtcompile.options import Options
 from trtcompile.runtime import cuda
 from trtcompile.runtime.graphs import MAX_STAGED_BYTES, GraphCache
-from trtcompile.runtime.plan import LoadedPlan
+from trtcompile.runtime.plan import Lease, LoadedPlan
 from trtcompile.runtime.spec import EngineSpec
 from trtcompile.runtime.workspace import ALIGNMENT, Block, Workspace
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Replay:
     graph: cuda.Graph
+    lease: Lease
     blocks: tuple[Block, Block]
     inputs: list[tuple[int, int, int]]  # index, staging address, bytes
     outputs: list[tuple[torch.Size, int, int]]  # shape, staging address, bytes
@@ -37,6 +38,7 @@ class PythonExecutor:
         self._select = spec.table.selector(self._device)
         self._updated = [out.updates for out in spec.outputs if out.updates is not None]
         self._graphs: GraphCache[_Replay] = GraphCache(options.max_cuda_graphs)
+        self._leases: dict[int, set[Lease]] = {}  # for the graphs that callers captured, by stream
         with workspace.on_device, cuda.beside_captures():
             self._plan = LoadedPlan(spec, plan, self._device, options.specialize_kernels, kernels)
         weakref.finalize(self, _close, self._plan, workspace)
@@ -46,6 +48,10 @@ class PythonExecutor:
     def kernels(self) -> bytes:
         with self._workspace.lock, self._workspace.on_device:
             return self._plan.kernels()
+
+    def take_leases(self, stream: int) -> object:
+        with self._workspace.lock:
+            return self._leases.pop(stream, None)
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         self.last_profile = profile = self._select(inputs, profile)
@@ -57,6 +63,8 @@ class PythonExecutor:
                 # The caller replays this whenever it likes, so it cannot share our scratch.
                 scratch = Block(self._plan.scratch_size, self._device)
                 outputs = self._enqueue(dense, profile, scratch, stream)
+                lease = self._plan.context(profile, workspace.side_stream).lease
+                self._leases.setdefault(stream, set()).add(lease)
             else:
                 workspace.fence.wait(stream)
                 try:
@@ -78,6 +86,11 @@ class PythonExecutor:
             if seen.graph:
                 return self._replay(seen.graph, inputs, stream)
         workspace = self._workspace
+        if self._plan.is_worn(profile):
+            with cuda.beside_captures():
+                workspace.fence.mark(stream)
+                workspace.fence.synchronize()
+                self._plan.retire(profile)
         scratch = workspace.scratch(self._plan.scratch_size)
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
@@ -95,13 +108,15 @@ class PythonExecutor:
         # On the default stream TensorRT would synchronize, so take a detour through our own.
         lane = stream or self._workspace.side_stream.handle
         context = self._plan.context(profile, self._workspace.side_stream)
-        context.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
+        context.handle.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
         outputs = self._allocate(inputs, self._plan.set_shapes(context, inputs))
         if not _has_work(outputs):
             return outputs
         addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
         self._hand_over(stream, lane)
         try:
+            # TensorRT-RTX 1.6 may read an input while the kernel that writes it is still running.
+            cuda.clear_word(scratch.address, lane)
             self._plan.enqueue(context, addresses, scratch.address, lane)
         finally:
             self._hand_over(lane, stream)
@@ -135,6 +150,7 @@ class PythonExecutor:
         context = self._plan.context(profile, self._workspace.side_stream)
         return _Replay(
             cuda.Graph(lane, lambda: self._plan.enqueue(context, addresses, scratch.address, lane)),
+            context.lease,
             (scratch, staging),
             [
                 (i, addresses[spec.name], inputs[i].nbytes)
@@ -174,7 +190,7 @@ class PythonExecutor:
 
 
 def _has_work(outputs: list[torch.Tensor]) -> bool:
-    """Empty runs are skipped: in TensorRT-RTX 1.6 they are suspected of spoiling a new context."""
+    """A run with only empty outputs would do nothing but wait for kernels to compile."""
     return any(output.numel() for output in outputs)
 
 

@@ -39,6 +39,9 @@ class ReferenceExecutor:
     def kernels(self) -> bytes:
         return b""
 
+    def take_leases(self, stream: int) -> object:
+        return None
+
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         self.last_profile = self._select(inputs, profile)
         named = zip(self._spec.table.inputs, inputs, strict=True)

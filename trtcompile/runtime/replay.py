@@ -11,6 +11,7 @@ import torch
 
 from trtcompile.errors import TensorRTError
 from trtcompile.runtime import cuda
+from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.graphs import MAX_STAGED_BYTES, GraphCache
 
 log = logging.getLogger(__name__)
@@ -32,11 +33,12 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     inputs: list[Any]
     outputs: list[Any]
+    leases: list[object]
 
 
 class ModelGraphs:
-    def __init__(self, device: torch.device, capacity: int) -> None:
-        self._device = device
+    def __init__(self, engines: Sequence[Engine], device: torch.device, capacity: int) -> None:
+        self._engines, self._device = engines, device
         self._cache: GraphCache[_Recording] = GraphCache(capacity)
         self._lock = threading.Lock()
         self._on_device = cuda.OnDevice(device.index)
@@ -79,13 +81,15 @@ class ModelGraphs:
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.inference_mode(False), torch.no_grad():
             fixed = [x if type(x) is int else x.new_empty(x.shape) for x in inputs]
-            with torch.cuda.stream(_capture_stream(self._device)[1]):
+            ours, theirs = _capture_stream(self._device)
+            with torch.cuda.stream(theirs):
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     outputs = call(fixed)
                 finally:
                     graph.capture_end()
-        return _Recording(graph, fixed, outputs)
+            leases = [engine._load().take_leases(ours.handle) for engine in self._engines]
+        return _Recording(graph, fixed, outputs, leases)
 
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> list[Any]:
         staged = [

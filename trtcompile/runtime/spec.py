@@ -36,5 +36,11 @@ class Executor(Protocol):
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         """Checks the inputs against `profile`, or selects one for AUTO, and runs the engine."""
 
+    def take_leases(self, stream: int) -> object:
+        """Hands over what keeps the graphs valid that callers have captured on this stream.
+
+        Leases that nobody takes last as long as the executor.
+        """
+
     def kernels(self) -> bytes:
         """TensorRT-RTX's cache of the kernels compiled so far; empty if there is none."""

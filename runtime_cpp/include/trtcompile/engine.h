@@ -62,6 +62,9 @@ class Caller {
   virtual void warn(const std::string& message);
 };
 
+/// Keeps the execution contexts that a CUDA graph was captured from, while their engine lives.
+using Lease = std::shared_ptr<const void>;
+
 /// Every method may be called from several threads.
 class Engine {
  public:
@@ -81,6 +84,10 @@ class Engine {
           int profile = kAuto) {
     return run(inputs.data(), inputs.size(), caller, stream, profile);
   }
+
+  /// Hands over the leases of the graphs that callers have captured on this stream. Drop the result
+  /// with those graphs. Leases that nobody takes last as long as the engine.
+  Lease take_leases(Stream stream);
 
   const EngineSpec& spec() const;
   int num_optimization_profiles() const;
