@@ -73,3 +73,17 @@ def test_other_ranks_head_sizes_and_broadcast_masks(dtype):
 def test_sharp_scores_and_long_sums_keep_their_precision(dtype):
     q, k, v = operands(4, 2048, dtype, heads=4)
     check(F.scaled_dot_product_attention, (q * 2, k, v), (q * 0, k, v + 3))
+
+
+@dtypes
+def test_grouped_keys_in_a_long_cache_with_gaps(dtype):
+    def attend(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    lengths, slots = [(1, 512), ((2, 8, 20), 512)], torch.arange(512)
+    masks = ranged(*((2, 1, *pair) for pair in lengths), dtype=torch.bool)
+    fast = compile_model(attend, [*declare(dtype, lengths), masks])
+    for rows in (1, 7):
+        for span in (slots < 30, (slots > 200) & (slots < 330), slots % 500 < 9):
+            visible = span & (torch.rand(2, 1, rows, 512) < 0.8)
+            assert_matches(fast, attend, (*operands(rows, 512, dtype), visible))

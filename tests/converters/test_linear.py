@@ -33,6 +33,17 @@ def test_half_sums_accumulate_in_float32(rows):
     assert fast(on_device(x)).unique().tolist() == [0.0]
 
 
+def test_no_partial_sum_is_rounded_where_torch_forbids_it():
+    layer = nn.Linear(8192, 64, bias=False).half()
+    nn.init.ones_(layer.weight)
+    x = torch.tensor([100.0, -100.0]).repeat_interleave(4096).expand(64, -1).half()
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    try:
+        assert compile_model(layer, [x])(on_device(x)).unique().tolist() == [0.0]
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
+
+
 def test_float32_is_not_tf32_unless_torch_allows_it():
     x = torch.eye(256) * (1 + 2**-16)
     fast = compile_model(torch.matmul, [x, x])
@@ -51,3 +62,15 @@ def test_an_output_that_another_layer_computes_too_is_written():
         return a.div(b, rounding_mode="trunc"), a * 2 + b, a % b, (b + 2 * a) * 3
 
     check(model, (torch.arange(-3, 4).view(7, 1).int(), torch.tensor([-2, 1, 3]).int()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("weight_dtype", [None, torch.int8], ids=str)
+def test_long_rows_in_pieces_with_one_copy_of_the_weights(dtype, weight_dtype):
+    layer = nn.Linear(4096, 1024).to(dtype)
+    layer.weight.data = torch.randint(-127, 128, (1024, 4096)).to(dtype) / 1024  # exact in int8
+    layer.weight.data[:, 0] = 127 / 1024
+    calls = [(torch.randn(rows, 4096, dtype=dtype),) for rows in (1, 2, 40)]
+    rows = ranged((1, 4096), ((2, 16, 64), 4096), dtype=dtype)
+    fast = check(layer, *calls, inputs=[rows], weight_dtype=weight_dtype)
+    assert len(fast.engines[0].plan) < 1.5 * layer.weight.numel() * (weight_dtype or dtype).itemsize

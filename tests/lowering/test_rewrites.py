@@ -95,3 +95,17 @@ def test_a_strided_convolution_of_an_image_at_any_size(kernel, stride, padding):
     calls = [(torch.randn(2, 3, h, w),) for h, w in [(9, 12), (16, 17), (10, 20)]]
     inputs = [ranged((2, 3, (9, 16, 16), (12, 16, 20)))]
     check(nn.Conv2d(3, 4, kernel, stride, padding), *calls, inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("shift", "bound", "dropped"), [(0, 0, True), (-1, 0, False), (0, 1, False)]
+)
+def test_a_mask_of_positions_that_always_holds_is_dropped(rewritten, shift, bound, dropped):
+    def attend(x):
+        positions = torch.arange(length := x.shape[2], device=x.device) + shift
+        mask = (positions[None, None, None] >= bound).expand(1, 1, length, length)
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    check(attend, (torch.randn(1, 2, 5, 8),), inputs=[ranged((1, 2, (2, 4, 9), 8))])
+    (node,) = rewritten(aten.scaled_dot_product_attention.default)
+    assert (node.args[3] is None) == dropped

@@ -4,14 +4,16 @@ import math
 
 import torch
 
-from trtcompile.converters.linear import by_row_count
 from trtcompile.converters.registry import Result, aten, converter
+from trtcompile.converters.rows import Pieces, as_sums, by_row_count
 from trtcompile.errors import Unsupported
 from trtcompile.network.size import always_at_most, splits_at_one
 from trtcompile.network.tensor import Tensor, iota, replace, where
 
-#: The most scores that may be kept in memory at once.
+#: The most scores that are computed in float32, in case TensorRT keeps them in memory.
 _MAX_SCORES = 1 << 26
+#: Into how many parts the keys are divided for a single query.
+_PIECES = 8
 
 
 @converter(aten.scaled_dot_product_attention)
@@ -32,8 +34,7 @@ def attention(
     if is_causal and mask is not None:
         raise Unsupported("it has both a mask and is_causal")
     query = query * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
-    if enable_gqa:
-        key, value = _repeated(key, query), _repeated(value, query)
+    keys, values = (_repeated(x, query) if enable_gqa else x for x in (key, value))
     rows = query.shape[-2]
     if is_causal:
         mask = ~(iota(out.net, rows).unsqueeze(1) < iota(out.net, key.shape[-2]))
@@ -46,24 +47,25 @@ def attention(
         part = part if part.shape[-2] != rows else part.narrow(-2, 0, scores.shape[-2])
         return where(part, scores, -math.inf) if mask.dtype == torch.bool else scores + part
 
-    def by_sums(row: Tensor) -> Tensor:
-        scores = (row.precise().unsqueeze(-2) * key.precise().unsqueeze(-3)).reduce("SUM", [-1])
-        terms = masked(scores).softmax(-1).unsqueeze(-1) * value.precise().unsqueeze(-3)
-        return terms.reduce("SUM", [-2]).to(out.dtype)
+    def for_one(row: Tensor) -> Tensor:
+        weights = masked(as_sums(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
+        *batch, count, length = weights.shape
+        if values is not value:  # the heads that share values become rows of one product
+            heads = value.shape[-3]
+            weights = weights.reshape((*batch[:-1], heads, batch[-1] // heads * count, length))
+        pieces = Pieces(weights, _PIECES)
+        result = pieces.total(pieces.cut(weights) @ pieces.cut(value, -2))
+        return result.to(out.dtype).reshape(replace(out.shape, len(out.shape) - 2, count))
 
-    def by_products(several: Tensor) -> Tensor:
+    def for_several(queries: Tensor) -> Tensor:
         """TensorRT makes one kernel of these, which unlike its attention layer sums in float32."""
-        scores = several.matmul(key, transpose=True)
-        # That kernel is slow for a short prompt over a long cache. A cast keeps the steps apart.
-        if (
-            splits_at_one(rows)
-            and out.dtype == torch.float16
-            and always_at_most(scores.numel(), _MAX_SCORES)
-        ):
-            scores = scores.precise()
-        return masked(scores).softmax(-1).to(out.dtype) @ value
+        scores = queries.matmul(keys, transpose=True)
+        is_prefill = splits_at_one(rows) and out.dtype == torch.float16
+        if is_prefill and always_at_most(scores.numel(), _MAX_SCORES):
+            scores = scores.precise()  # selects a kernel that is faster for a mostly masked cache
+        return masked(scores).softmax(-1).to(out.dtype) @ values
 
-    result = by_row_count(query, by_sums, by_products)
+    result = by_row_count(query, for_one, for_several)
     if mask is not None and not is_causal:
         # A query that may see no key gives zeros, where softmax alone would give NaN.
         visible = mask if mask.dtype == torch.bool else mask != -math.inf

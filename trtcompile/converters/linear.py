@@ -1,56 +1,39 @@
 """Matrix products."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
 from trtcompile.converters.registry import Result, aten, converter
+from trtcompile.converters.rows import Pieces, as_sums, by_row_count, computed_once
 from trtcompile.library import TRT_DTYPES
-from trtcompile.network.size import always_at_most, larger, splits_at_one
-from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor, concat, replace
+from trtcompile.network.size import always_at_most, splits_at_one
+from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor
 from trtcompile.runtime import ops
-
-Form = Callable[[Tensor], Tensor]
 
 #: What one int8 level is worth before rescaling: small, so that float16 sums do not overflow.
 _LEVEL = 2.0**-10
 #: From this length on, a kernel to compute a row once costs less than it saves.
 _LONG_ROW = 4096
-
-
-def by_row_count(x: Tensor, one_row: Form, several_rows: Form) -> Tensor:
-    """Gives a profile that fixes the rows, axis -2, at one a computation of its own.
-
-    For one row, TensorRT-RTX 1.6 generates faster kernels from sums than its library has for
-    products, and fuses the neighbouring ops into them. Both forms go into the network. In each
-    profile one of them has no rows, and the builder drops it.
-    """
-    rows = x.shape[-2]
-    if not splits_at_one(rows):
-        return several_rows(x)
-    if rows == 1:
-        return one_row(x)
-    few = larger(2 - rows, 0)
-    parts = [one_row(x.narrow(-2, 0, few)), several_rows(x.narrow(-2, 0, rows - few))]
-    return concat(parts, -2).reshape(replace(parts[0].shape, parts[0].ndim - 2, rows))
+#: Up to this many rows of at least this length, a product is faster in this many pieces.
+_FEW_ROWS, _MIN_CUT_LENGTH, _PIECES = 512, 1536, 4
 
 
 @converter(aten.linear)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result) -> Tensor:
-    weight = weight.with_rank(2)
-
-    def product(rows: Tensor) -> Tensor:
-        return rows.matmul(weight, transpose=True)
+    x, weight = _rows(x), weight.with_rank(2)
+    pieces = _pieces(x, weight)
+    weight = pieces.cut(weight)  # for both forms alike, or the plan would hold it twice
 
     def sums(row: Tensor) -> Tensor:
-        return _sums(
-            _computed_once(row) if always_at_most(_LONG_ROW, row.shape[1]) else row, weight
-        )
+        row = computed_once(row) if always_at_most(_LONG_ROW, row.shape[1]) else row
+        return pieces.total(as_sums(pieces.cut(row), weight)).to(x.dtype)
 
-    if x.dtype not in HALF_TYPES:
-        return _biased(product(_rows(x)), bias, out)
-    return _biased(by_row_count(_rows(x), sums, product), bias, out)
+    def product(rows: Tensor) -> Tensor:
+        return pieces.total(pieces.cut(rows).matmul(weight, transpose=True)).to(x.dtype)
+
+    result = by_row_count(x, sums, product) if x.dtype in HALF_TYPES else product(x)
+    return _biased(result, bias, out)
 
 
 @converter(ops.quantized_linear)
@@ -59,20 +42,24 @@ def quantized_linear(
 ) -> Tensor:
     """The levels are exact in any type, so the scale comes last and their conversion fuses."""
     net, x = x.net, _rows(x)
+    pieces = _pieces(x, weight)
+    weight = pieces.cut(weight)
     levels = net.layer("constant", weight.shape, weight.value)
 
     def restored(dtype: torch.dtype) -> Tensor:
         return net.layer("dequantize", levels, net.tensor(_LEVEL, dtype), TRT_DTYPES[dtype])
 
     def sums(row: Tensor) -> Tensor:
-        return _sums(_computed_once(row), restored(torch.float32))
+        return pieces.total(as_sums(pieces.cut(computed_once(row)), restored(torch.float32)))
 
     def product(rows: Tensor) -> Tensor:
         if splits_at_one(x.shape[0]):  # the other way round would store the levels again
-            return restored(x.dtype).matmul(rows, transpose=True).transpose(0, 1)
-        return rows.matmul(restored(x.dtype), transpose=True)
+            parts = restored(x.dtype).matmul(pieces.cut(rows), transpose=True).transpose(-1, -2)
+        else:
+            parts = pieces.cut(rows).matmul(restored(x.dtype), transpose=True)
+        return pieces.total(parts).precise()
 
-    rescaled = by_row_count(x, sums, product).precise() * (scale.precise() / _LEVEL)
+    rescaled = by_row_count(x, sums, product) * (scale.precise() / _LEVEL)
     return _biased(rescaled.to(x.dtype), bias, out)
 
 
@@ -92,13 +79,12 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _sums(row: Tensor, weight: Tensor) -> Tensor:
-    return (row.unsqueeze(1) * weight).precise().reduce("SUM", [-1]).to(row.dtype)
-
-
-def _computed_once(x: Tensor) -> Tensor:
-    """Ends a kernel. The ops before a sum would else be repeated for each of its results."""
-    return x.unsqueeze(-1).expand((*x.shape, 64)).reduce("MAX", [-1])  # fewer would be unrolled
+def _pieces(x: Tensor, weight: Tensor) -> Pieces:
+    """With few results, each a long sum, TensorRT-RTX 1.6 leaves most of the GPU idle."""
+    rows, length = x.shape
+    few = rows != 1 and always_at_most(rows, _FEW_ROWS) and always_at_most(weight.shape[0], length)
+    pays = few and always_at_most(_MIN_CUT_LENGTH, length) and weight.value is not None
+    return Pieces(x, _PIECES if pays else 1)
 
 
 def _biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:

@@ -71,7 +71,9 @@ def simplify_attention(node: fx.Node) -> fx.Node | None:
     shared = _unrepeated(key), _unrepeated(value)
     if shared[0] and shared[1] and _shape(shared[0])[1] == _shape(shared[1])[1]:
         key, value, grouped = *shared, True
-    if (known := _constant_mask(mask)) is not None and not is_causal:
+    if _always_holds(mask) and not is_causal:
+        mask = None
+    elif (known := _constant_mask(mask)) is not None and not is_causal:
         spans_both = list(map(str, known.shape[-2:])) == [_shape(query)[-2], _shape(key)[-2]]
         if known.all() or (spans_both and known.equal(torch.ones_like(known).tril())):
             mask, is_causal = None, not known.all()
@@ -81,10 +83,31 @@ def simplify_attention(node: fx.Node) -> fx.Node | None:
     return nodes.insert_call(node, node.target, *operands, scale=scale, enable_gqa=grouped)
 
 
+def _always_holds(mask: Any) -> bool:
+    """Whether this is `arange(n) >= 0`, as Hugging Face spells "no padding" at a dynamic length."""
+    test = _rearranged(mask)
+    if getattr(test, "target", None) is not aten.ge.Scalar or not _is_zero(test.args[1]):
+        return False
+    positions = _rearranged(test.args[0])
+    return positions.target is aten.arange.default and positions.meta["val"].dtype == torch.int64
+
+
+def _rearranged(node: Any) -> Any:
+    """The node whose values this one repeats in another shape."""
+    target = getattr(node, "target", None)
+    is_idle = target is aten.add.Tensor and _is_zero(node.args[1])
+    if is_idle or target in (aten.expand.default, aten.unsqueeze.default):
+        return _rearranged(node.args[0])
+    return node
+
+
+def _is_zero(argument: Any) -> bool:
+    return isinstance(argument, int) and argument == 0
+
+
 def _constant_mask(mask: Any) -> torch.Tensor | None:
-    known = nodes.constant(
-        mask.args[0] if getattr(mask, "target", None) is aten.expand.default else mask
-    )
+    expanded = getattr(mask, "target", None) is aten.expand.default
+    known = nodes.constant(mask.args[0] if expanded else mask)
     return known if known is not None and known.dtype == torch.bool else None
 
 
