@@ -1,5 +1,6 @@
 """Measures how compiling scales with a model's depth, and its peak host memory at the 1B size."""
 
+import logging
 import re
 import time
 from pathlib import Path
@@ -37,6 +38,7 @@ def added_memory() -> float:
 
 
 def main() -> None:
+    logging.getLogger("trtcompile.frontend.compile").setLevel(logging.ERROR)  # dry runs' reports
     if torch.cuda.is_available():
         print(f"Peak added host memory at the 1B size: {added_memory():.2f} times the weights")
     shallow, deep = own_seconds(3), own_seconds(30)

@@ -88,7 +88,7 @@ def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that imports leave CUDA fit to be forked
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "peers", "trtcompile.frontend.compile"])
-    turn = context.Semaphore(os.cpu_count() or 1)
+    turn = context.Semaphore(len(os.sched_getaffinity(0)))
     workers = []
     for name in reversed(names):  # the slowest to prepare go first
         labels = list(WORKLOADS[name].calls)
@@ -121,6 +121,7 @@ def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
 def tables(rows: list[dict]) -> str:
     latency: dict[str, dict[str, str]] = {}
     builds: dict[str, dict[str, str]] = {}
+    plans: dict[str, dict[str, str]] = {}
     for row in rows:
         name, peer = row["workload"], row["peer"]
         for label in row["us"] or WORKLOADS[name].calls:
@@ -128,8 +129,10 @@ def tables(rows: list[dict]) -> str:
             latency.setdefault(f"{name} {label}".strip(), {})[peer] = cell
         if "build_s" in row:
             builds.setdefault(name, {})[peer] = f"{row['build_s']:.1f}"
+        if "plan_bytes" in row:
+            plans.setdefault(name, {})[peer] = f"{row['plan_bytes'] / row['weight_bytes']:.2f}"
     lines = []
-    for title, table in (("Latency, µs", latency), ("Build, s", builds)):
+    for title, table in (("Latency, µs", latency), ("Build, s", builds), ("Plan / weights", plans)):
         columns = [peer for peer in PEERS if any(peer in cells for cells in table.values())]
         body = [[name, *(cells.get(peer, "") for peer in columns)] for name, cells in table.items()]
         grid = [[title, *columns], ["---"] * (len(columns) + 1), *body]

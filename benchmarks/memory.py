@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import trtcompile
+from trtcompile.runtime.plan import MAX_SHAPE_CHANGES
 
 WIDTH = 64
 
@@ -57,8 +58,9 @@ def measure(runtime: str, calls: int, shapes: int, specialize: bool) -> None:
         print(f"{runtime:8}{when:22}{host:10.1f}{gpu:10.1f}{elapsed:9.1f}", flush=True)
         return host, gpu
 
-    sweep(3)
-    sweep(3)
+    # Each profile's context is renewed a few times, so that memory has reached its steady peak.
+    for _ in range(max(2, 6 * MAX_SHAPE_CHANGES // shapes)):
+        sweep(3)
     full = report("caches full")
     done = 0
     for share in (0.5, 1):
