@@ -126,7 +126,7 @@ def test_contexts_get_the_nvtx_verbosity_of_their_engine():
             engine.nvtx_verbosity = name
             assert engine(X).equal(X.relu())
         contexts = [engine._executor._plan._contexts[0] for engine in engines]
-        assert tuple(context.nvtx_verbosity.name.lower() for context in contexts) == names
+        assert tuple(context.handle.nvtx_verbosity.name.lower() for context in contexts) == names
 
 
 def test_calls_show_in_the_torch_profiler():
