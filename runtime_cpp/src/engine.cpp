@@ -104,7 +104,7 @@ class Engine::State {
       cuda::OutsideCapture outside_capture;
       workspace->fence.mark(call.stream);
       workspace->fence.synchronize();
-      plan.retire(call.profile);
+      plan.renew(call.profile, workspace->stream.get());
     }
     const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes());
     // On a default stream TensorRT would synchronize, so take a detour through our own.

@@ -1,6 +1,8 @@
 // Reads a plan's bindings, and gives them shapes and addresses.
 #include "plan.h"
 
+#include <utility>
+
 #include "cuda.h"
 
 namespace trtcompile {
@@ -76,12 +78,20 @@ size_t LoadedPlan::scratch_bytes() const {
   return aligned(engine_scratch_bytes_) + kAlignment * bindings_.size();
 }
 
-Context& LoadedPlan::context(int profile, Stream stream) {
-  if (const auto found = contexts_.find(profile); found != contexts_.end()) return found->second;
-  tensorrt::Context created = engine_.create_context();
-  created.set_profile(profile, stream);
+Context LoadedPlan::create(int profile, Stream stream) const {
+  Context created(engine_.create_context());
+  created.handle.set_profile(profile, stream);
   cuda::synchronize(stream);  // setting a profile may queue copies, which every stream must see
-  return contexts_.emplace(profile, std::move(created)).first->second;
+  return created;
+}
+
+// In TensorRT-RTX 1.6, a profile that its last context has left can give later ones garbage for
+// its scalar constants. Every context starts on profile 0, so that one's comes first.
+Context& LoadedPlan::context(int profile, Stream stream) {
+  for (const int needed : {0, profile}) {
+    if (!contexts_.count(needed)) contexts_.emplace(needed, create(needed, stream));
+  }
+  return contexts_.at(profile);
 }
 
 bool LoadedPlan::is_worn(int profile) const {
@@ -89,8 +99,8 @@ bool LoadedPlan::is_worn(int profile) const {
   return found != contexts_.end() && found->second.shape_changes >= kMaxShapeChanges;
 }
 
-void LoadedPlan::retire(int profile) {
-  retired_.push_back(std::move(contexts_.extract(profile).mapped()));
+void LoadedPlan::renew(int profile, Stream stream) {
+  retired_.push_back(std::exchange(contexts_.at(profile), create(profile, stream)));
   retired_.remove_if([](const Context& context) { return context.lease.use_count() == 1; });
 }
 

@@ -37,8 +37,8 @@ class LoadedPlan {
   Context& context(int profile, Stream stream);
 
   bool is_worn(int profile) const;
-  /// Makes way for a new context, and frees those with no lease. The GPU must be done with them.
-  void retire(int profile);
+  /// Replaces a context, and then frees old ones with no lease. The GPU must be done with them.
+  void renew(int profile, Stream stream);
 
   /// Tells the context the inputs' shapes, and returns those of the outputs.
   std::vector<Shape> set_shapes(Context& context, const Input* inputs);
@@ -48,6 +48,8 @@ class LoadedPlan {
                Stream stream);
 
  private:
+  Context create(int profile, Stream stream) const;
+
   tensorrt::Engine engine_;
   EngineSpec spec_;
   std::vector<tensorrt::Binding> bindings_;  // the spec's inputs and then its outputs

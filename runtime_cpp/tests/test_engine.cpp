@@ -91,20 +91,21 @@ void a_worn_context_is_freed_once_no_graph_needs_it() {
       between();
     }
   };
-  client.warm_up(5);
+  CHECK(client.trace(5) == "wait context0 context1 enqueue");
+  client.run(5);
   wear_out([&] { CHECK(client.trace(5) == "launch"); });
-  CHECK(live_contexts == 2);
+  CHECK(live_contexts == 3);
   wear_out([] {});
-  CHECK(live_contexts == 1);
+  CHECK(live_contexts == 2);
 
   client.run(5, 2, kCapturing);
   wear_out([] {});
   Lease lease = engine.take_leases(kCapturing);
   wear_out([] {});
-  CHECK(live_contexts == 2);
+  CHECK(live_contexts == 3);
   lease.reset();
   wear_out([] {});
-  CHECK(live_contexts == 1);
+  CHECK(live_contexts == 2);
 }
 
 void one_shape_wears_no_context() {

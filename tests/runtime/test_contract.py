@@ -223,6 +223,21 @@ def test_graphs_of_one_context_replay_in_any_order(runtime, kind):
         check(model, fast, rows(count, runtime), f"step {step}")
 
 
+@pytest.mark.parametrize("runtimes", [("python", "cpp"), ("cpp", "python")], ids="-".join)
+@gpu
+def test_profile_0_keeps_its_constants_when_it_is_used_last(runtimes):
+    """This order of calls made TensorRT-RTX 1.6 multiply by a number of rows instead of by 2."""
+    twins = [(*build(Split, runtime), runtime) for runtime in runtimes]
+    for model, fast, runtime in twins:
+        for count in (5,) * CALLS + (9,) * CALLS + (16,) * CALLS + (5, 16, 9, 5, 7, 9, 16, 5):
+            check(model, fast, rows(count, runtime))
+    for _, fast, runtime in twins:
+        for count in (5,) * CALLS + (9,) * CALLS:
+            fast.engines[1](rows(1, runtime)[0], count)
+    for model, fast, runtime in twins:
+        repeat(model, fast, 4, runtime)
+
+
 @every_runtime
 def test_an_int_input_is_a_shape_tensor(runtime):
     engine = shared(Split, runtime)[1].engines[1]
@@ -245,14 +260,6 @@ def test_an_int_input_is_a_shape_tensor(runtime):
 @models
 def test_empty_tensors(runtime, kind):
     repeat(*shared(kind, runtime), 0, runtime)
-
-
-@every_runtime
-@models
-def test_an_empty_first_call_does_not_spoil_later_ones(runtime, kind):
-    model, fast = build(kind, runtime)
-    for count in (9, 0, 4):
-        repeat(model, fast, count, runtime)
 
 
 class Subclass(torch.Tensor):

@@ -83,26 +83,26 @@ class LoadedPlan:
         return bytes(self._kernels.serialize()) if self._kernels else b""
 
     def context(self, profile: int, idle: cuda.Stream) -> Context:
-        """Each profile has a context of its own, which makes switching free."""
-        if profile not in self._contexts:
-            with checked(f"create a context for profile {profile}"):
-                context = self.engine.create_execution_context(self._config)
-                _require(context, "create a context")
-                accepted = context.set_optimization_profile_async(profile, idle.handle)
-                _require(accepted, "set a profile")
-            idle.synchronize()  # setting a profile may queue copies
-            self._contexts[profile] = Context(context)
+        """Each profile has a context of its own, which makes switching free.
+
+        In TensorRT-RTX 1.6, a profile that its last context has left can give later ones garbage
+        for its scalar constants. Every context starts on profile 0, so that one's comes first.
+        """
+        for needed in (0, profile):
+            if needed not in self._contexts:
+                self._contexts[needed] = self._create(needed, idle)
         return self._contexts[profile]
 
     def is_worn(self, profile: int) -> bool:
         context = self._contexts.get(profile)
         return context is not None and context.shape_changes >= MAX_SHAPE_CHANGES
 
-    def retire(self, profile: int) -> None:
-        """Makes way for a new context, and frees those with no lease. The GPU must be done."""
-        handle, lease = self._contexts[profile].handle, weakref.ref(self._contexts[profile].lease)
-        del self._contexts[profile]
-        self._retired = [pair for pair in (*self._retired, (handle, lease)) if pair[1]()]
+    def renew(self, profile: int, idle: cuda.Stream) -> None:
+        """Replaces a context, and then frees old ones with no lease. The GPU must be done."""
+        old, self._contexts[profile] = self._contexts[profile], self._create(profile, idle)
+        self._retired.append((old.handle, weakref.ref(old.lease)))
+        del old
+        self._retired = [(handle, lease) for handle, lease in self._retired if lease()]
 
     def set_shapes(self, context: Context, inputs: Sequence[Any]) -> list[Shape]:
         """Tells the context the inputs' shapes, and returns those of the outputs."""
@@ -128,6 +128,14 @@ class LoadedPlan:
                 # An empty tensor has no address, but TensorRT wants one.
                 _require(handle.set_tensor_address(name, address or scratch), f"bind {name}")
             _require(handle.execute_async_v3(stream), f"run {self._spec.name}")
+
+    def _create(self, profile: int, idle: cuda.Stream) -> Context:
+        with checked(f"create a context for profile {profile}"):
+            handle = self.engine.create_execution_context(self._config)
+            _require(handle, "create a context")
+            _require(handle.set_optimization_profile_async(profile, idle.handle), "set a profile")
+        idle.synchronize()  # setting a profile may queue copies
+        return Context(handle)
 
 
 def _require(result: object, action: str) -> None:

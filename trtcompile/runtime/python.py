@@ -90,7 +90,7 @@ class PythonExecutor:
             with cuda.beside_captures():
                 workspace.fence.mark(stream)
                 workspace.fence.synchronize()
-                self._plan.retire(profile)
+                self._plan.renew(profile, workspace.side_stream)
         scratch = workspace.scratch(self._plan.scratch_size)
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
