@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <set>
 
 #include "lru_cache.h"
 #include "plan.h"
@@ -52,7 +53,7 @@ class Engine::State {
         plan(plan_bytes, options),
         nvtx_verbosity(plan.engine().profiling_verbosity()),
         spec_(plan.spec()),
-        use_graphs_(options.max_cuda_graphs > 0),
+        use_graphs_(options.max_cuda_graphs > 0 && !plan.takes_shape_tensors()),
         seen_(options.max_cuda_graphs),
         in_place_(spec_.table.inputs().size()) {
     for (const OutputSpec& output : spec_.outputs) {
@@ -73,6 +74,11 @@ class Engine::State {
     std::lock_guard lock(workspace->mutex);
     cuda::OnDevice on_device(workspace->context);
     if (cuda::is_capturing(call.stream)) {
+      if (plan.takes_shape_tensors()) {
+        throw TensorRTError("A CUDA graph of " + spec_.name +
+                            " would write to freed memory, because its plan takes a shape tensor. "
+                            "Compile it again, or do not capture it.");
+      }
       // The caller replays this whenever it likes, so it cannot share our scratch.
       void* scratch = call.caller.capture_scratch(plan.scratch_bytes());
       check_address("the scratch of", spec_.name, scratch);

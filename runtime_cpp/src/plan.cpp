@@ -18,9 +18,12 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
       outputs.push_back({binding.name, binding.dtype, std::nullopt});
       continue;
     }
-    inputs.push_back({binding.name, binding.on_host ? DType::kInteger : binding.dtype, {}});
+    const bool carrier = binding.name.rfind("size:", 0) == 0 && binding.rank == 2;
+    inputs.push_back(
+        {binding.name, carrier || binding.on_host ? DType::kInteger : binding.dtype, {}});
     for (int profile = 0; profile < engine.num_profiles(); ++profile) {
-      inputs.back().ranges.push_back(engine.range(binding, profile));
+      const ShapeRange range = engine.range(binding, profile);
+      inputs.back().ranges.push_back(carrier ? ShapeRange{{range.min[0]}, {range.max[0]}} : range);
     }
   }
   for (OutputSpec& output : outputs) {
@@ -30,6 +33,13 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
     }
   }
   return {"the engine", ProfileTable(engine.num_profiles(), std::move(inputs)), std::move(outputs)};
+}
+
+/// An integer that is not a shape tensor enters as the length of an empty tensor of this shape.
+Shape carrier_shape(const InputSpec& spec, int64_t value) {
+  int64_t lowest = 0;
+  for (const ShapeRange& range : spec.ranges) lowest = std::min(lowest, range.min[0]);
+  return {value - lowest, 0};
 }
 
 }  // namespace
@@ -44,7 +54,8 @@ std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Bi
     const bool integer = dtype == DType::kInteger;
     const auto found = std::find_if(bindings.begin(), bindings.end(), [&](const Binding& binding) {
       return binding.name == name && binding.is_input == is_input &&
-             binding.dtype == (integer ? DType::kInt64 : dtype) && (integer || !binding.on_host);
+             binding.dtype == (integer ? DType::kInt64 : dtype) &&
+             (integer ? binding.on_host || binding.rank == 2 : !binding.on_host);
     });
     if (found == bindings.end()) {
       throw mismatch("has no " + to_string(dtype) + (is_input ? " input '" : " output '") + name +
@@ -71,7 +82,13 @@ LoadedPlan::LoadedPlan(std::string_view plan, const Options& options)
     : engine_(plan, options.specialize_kernels, options.kernels),
       spec_(options.spec ? *options.spec : read_spec(engine_)),
       bindings_(match_bindings(spec_, engine_.bindings())),
-      engine_scratch_bytes_(engine_.scratch_bytes()) {}
+      engine_scratch_bytes_(engine_.scratch_bytes()),
+      integers_(bindings_.size()) {}
+
+bool LoadedPlan::takes_shape_tensors() const {
+  return std::any_of(bindings_.begin(), bindings_.end(),
+                     [](const Binding& x) { return x.on_host; });
+}
 
 // After TensorRT's own part comes a slot for each binding, for those that bring no memory.
 size_t LoadedPlan::scratch_bytes() const {
@@ -85,12 +102,8 @@ Context LoadedPlan::create(int profile, Stream stream) const {
   return created;
 }
 
-// In TensorRT-RTX 1.6, a profile that its last context has left can give later ones garbage for
-// its scalar constants. Every context starts on profile 0, so that one's comes first.
 Context& LoadedPlan::context(int profile, Stream stream) {
-  for (const int needed : {0, profile}) {
-    if (!contexts_.count(needed)) contexts_.emplace(needed, create(needed, stream));
-  }
+  if (!contexts_.count(profile)) contexts_.emplace(profile, create(profile, stream));
   return contexts_.at(profile);
 }
 
@@ -106,13 +119,17 @@ void LoadedPlan::renew(int profile, Stream stream) {
 
 std::vector<Shape> LoadedPlan::set_shapes(Context& context, const Input* inputs) {
   std::vector<int64_t> sizes;
-  for (size_t index = 0; index < spec_.table.inputs().size(); ++index) {
+  const std::vector<InputSpec>& specs = spec_.table.inputs();
+  for (size_t index = 0; index < specs.size(); ++index) {
     const Binding& binding = bindings_[index];
-    sizes.insert(sizes.end(), inputs[index].shape.begin(), inputs[index].shape.end());
+    const Shape& shape = inputs[index].shape;
+    sizes.insert(sizes.end(), shape.begin(), shape.end());
     if (binding.on_host) {
-      context.handle.set_address(binding.name, &*integers_.insert(inputs[index].shape[0]).first);
-    } else if (inputs[index].dtype != DType::kInteger) {
-      context.handle.set_input_shape(binding.name, inputs[index].shape);
+      context.handle.set_address(binding.name, &(integers_[index] = shape[0]));
+    } else if (inputs[index].dtype == DType::kInteger) {
+      context.handle.set_input_shape(binding.name, carrier_shape(specs[index], shape[0]));
+    } else {
+      context.handle.set_input_shape(binding.name, shape);
     }
   }
   context.shape_changes += sizes != context.sizes;
@@ -131,8 +148,6 @@ void LoadedPlan::enqueue(Context& context, const std::vector<Input>& tensors, st
     if (bindings_[index].on_host) continue;
     const auto& [data, shape, dtype] = tensors[index];
     std::byte* slot = scratch + aligned(engine_scratch_bytes_) + kAlignment * index;
-    // TensorRT wants an integer on the device if no shape depends on it.
-    if (dtype == DType::kInteger) cuda::store(slot, shape[0], stream);
     context.handle.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
   }
   context.handle.enqueue(spec_.name, stream);

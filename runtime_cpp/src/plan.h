@@ -3,7 +3,6 @@
 
 #include <list>
 #include <map>
-#include <set>
 
 #include "tensorrt.h"
 #include "trtcompile/engine.h"
@@ -31,6 +30,9 @@ class LoadedPlan {
   const tensorrt::Engine& engine() const { return engine_; }
   const EngineSpec& spec() const { return spec_; }
   size_t scratch_bytes() const;
+  /// TensorRT-RTX 1.6 copies a shape tensor to device memory that it soon frees. A CUDA graph would
+  /// go on writing there, over whatever took its place.
+  bool takes_shape_tensors() const;
 
   /// Each profile has a context of its own, which makes switching free. A new one is set up on
   /// `stream`, which must not be capturing.
@@ -54,8 +56,7 @@ class LoadedPlan {
   EngineSpec spec_;
   std::vector<tensorrt::Binding> bindings_;  // the spec's inputs and then its outputs
   size_t engine_scratch_bytes_;
-  // TensorRT reads an integer through its address, and so may a graph, so each value has its own.
-  std::set<int64_t> integers_;
+  std::vector<int64_t> integers_;  // by binding, the memory of a shape tensor
   std::map<int, Context> contexts_;
   std::list<Context> retired_;
 };

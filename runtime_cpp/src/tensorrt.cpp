@@ -239,7 +239,7 @@ std::vector<Binding> Engine::bindings() const {
   for (int32_t index = 0; index < engine::num_bindings(engine_); ++index) {
     const Name name = engine::binding_name(engine_, index);
     found.push_back({name, engine::dtype(engine_, name), engine::io_mode(engine_, name) == kInput,
-                     engine::location(engine_, name) == kHost});
+                     engine::location(engine_, name) == kHost, engine::shape(engine_, name).rank});
   }
   return found;
 }

@@ -45,6 +45,7 @@ struct Binding {
   DType dtype;
   bool is_input;
   bool on_host;
+  int rank = 0;
 };
 
 /// A deserialized plan. Its contexts must be destroyed before it.

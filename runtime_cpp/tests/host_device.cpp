@@ -78,6 +78,7 @@ namespace trtcompile::tensorrt {
 
 struct Object {
   Shape shape;
+  int64_t n;
   std::map<std::string, void*> addresses;
   size_t scratch_bytes;
 };
@@ -92,6 +93,7 @@ void Context::set_profile(int profile, Stream) { note("context" + std::to_string
 void Context::set_nvtx_verbosity(int) {}
 void Context::set_input_shape(const std::string& name, const Shape& shape) {
   if (name == "x") handle_->shape = shape;
+  if (name == "size:0") handle_->n = shape[0];
 }
 Shape Context::output_shape(const std::string& name) const {
   return name == "y" ? handle_->shape : Shape{1};
@@ -112,7 +114,9 @@ void Context::enqueue(const std::string&, Stream stream) {
       return static_cast<float*>(bound.addresses.at(name));
     };
     std::memset(floats("scratch"), 0xff, bound.scratch_bytes);
-    const int64_t n = *static_cast<int64_t*>(bound.addresses.at("n"));
+    const auto on_host = bound.addresses.find("n");
+    const int64_t n =
+        on_host == bound.addresses.end() ? bound.n : *static_cast<int64_t*>(on_host->second);
     for (size_t i = 0; i < bound.shape.elements(); ++i) floats("y")[i] = floats("x")[i] * n;
     *floats("new_count") = *floats("count") + 1;
   };
@@ -132,7 +136,8 @@ Context Engine::create_context() const {
 
 std::vector<Binding> Engine::bindings() const {
   return {{"x", DType::kFloat32, true, false},
-          {"n", DType::kInt64, true, true},
+          host_device::shape_tensors ? Binding{"n", DType::kInt64, true, true}
+                                     : Binding{"size:0", DType::kInt64, true, false, 2},
           {"count", DType::kFloat32, true, false},
           {"y", DType::kFloat32, false, false},
           {"new_count", DType::kFloat32, false, false}};
@@ -140,6 +145,7 @@ std::vector<Binding> Engine::bindings() const {
 
 ShapeRange Engine::range(const Binding& input, int profile) const {
   if (input.name == "x") return profile == 0 ? ShapeRange{{0}, {4}} : ShapeRange{{2}, {64}};
+  if (input.name == "size:0") return {{1, 0}, {9, 0}};
   return {{1}, {input.name == "n" ? 9 : 1}};
 }
 

@@ -17,6 +17,8 @@ inline const trtcompile::Stream kSide = &streams[0], kGreen = &streams[1], kCapt
 std::string take_trace();
 
 inline bool refuse_captures = false;
+/// Whether engines loaded from now on take n as a shape tensor.
+inline bool shape_tensors = false;
 inline int live_contexts = 0;
 
 }  // namespace host_device

@@ -91,21 +91,20 @@ void a_worn_context_is_freed_once_no_graph_needs_it() {
       between();
     }
   };
-  CHECK(client.trace(5) == "wait context0 context1 enqueue");
-  client.run(5);
+  client.warm_up(5);
   wear_out([&] { CHECK(client.trace(5) == "launch"); });
-  CHECK(live_contexts == 3);
-  wear_out([] {});
   CHECK(live_contexts == 2);
+  wear_out([] {});
+  CHECK(live_contexts == 1);
 
   client.run(5, 2, kCapturing);
   wear_out([] {});
   Lease lease = engine.take_leases(kCapturing);
   wear_out([] {});
-  CHECK(live_contexts == 3);
+  CHECK(live_contexts == 2);
   lease.reset();
   wear_out([] {});
-  CHECK(live_contexts == 2);
+  CHECK(live_contexts == 1);
 }
 
 void one_shape_wears_no_context() {
@@ -123,6 +122,16 @@ void a_failed_capture_is_reported_once() {
   CHECK(client.trace(3) == "enqueue");
   refuse_captures = false;
   CHECK(client.warnings == "the engine runs this shape without a CUDA graph: Refused.");
+}
+
+void a_plan_with_a_shape_tensor_is_never_captured() {
+  shape_tensors = true;
+  Engine engine("");
+  shape_tensors = false;
+  Client client(engine);
+  client.warm_up(3, 4);
+  CHECK(client.trace(3, 4) == "enqueue" && client.trace(3, 5) == "enqueue");
+  CHECK_THROWS(TensorRTError, "takes a shape tensor", client.run(3, 4, kCapturing));
 }
 
 void streams_take_turns() {
@@ -203,6 +212,7 @@ int main() {
   a_worn_context_is_freed_once_no_graph_needs_it();
   one_shape_wears_no_context();
   a_failed_capture_is_reported_once();
+  a_plan_with_a_shape_tensor_is_never_captured();
   streams_take_turns();
   pins();
   declared_ranges_replace_those_of_the_plan();

@@ -36,6 +36,15 @@ def test_two_axes_cost_a_build_for_each_of_six_graphs(watch):
     assert len(watch.builds) == watch.graphs <= 6
 
 
+def test_a_size_that_the_profiles_leave_one_value(watch):
+    def model(x, y):
+        return y * x.shape[0] + 1
+
+    fast = lazy(model, inputs=[ranged((1, 4), (3, 4)), None])
+    for n in (1, 3):
+        watch.check(fast, model, rows(n), rows(2))
+
+
 def test_each_side_of_a_branch_gets_its_own_part_of_the_profiles(watch):
     def model(x):
         return x.sin() if x.shape[0] > 20 else x.cos()

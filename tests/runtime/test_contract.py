@@ -15,6 +15,9 @@ from torch import nn
 import trtcompile
 from trtcompile import Input, ProfileError, TrtCompileError, optimization_profile
 from trtcompile.errors import TensorRTError
+from trtcompile.library import LOGGER, trt
+from trtcompile.profiles.input import Range
+from trtcompile.profiles.table import InputSpec
 from trtcompile.runtime.plan import MAX_SHAPE_CHANGES
 
 gpu = pytest.mark.gpu
@@ -225,8 +228,8 @@ def test_graphs_of_one_context_replay_in_any_order(runtime, kind):
 
 @pytest.mark.parametrize("runtimes", [("python", "cpp"), ("cpp", "python")], ids="-".join)
 @gpu
-def test_profile_0_keeps_its_constants_when_it_is_used_last(runtimes):
-    """This order of calls made TensorRT-RTX 1.6 multiply by a number of rows instead of by 2."""
+def test_the_graphs_of_one_engine_leave_the_constants_of_another_intact(runtimes):
+    """With ints as shape tensors, these calls write a number of rows over the other's 2.0."""
     twins = [(*build(Split, runtime), runtime) for runtime in runtimes]
     for model, fast, runtime in twins:
         for count in (5,) * CALLS + (9,) * CALLS + (16,) * CALLS + (5, 16, 9, 5, 7, 9, 16, 5):
@@ -239,7 +242,7 @@ def test_profile_0_keeps_its_constants_when_it_is_used_last(runtimes):
 
 
 @every_runtime
-def test_an_int_input_is_a_shape_tensor(runtime):
+def test_an_int_input(runtime):
     engine = shared(Split, runtime)[1].engines[1]
     is_tensor = [spec.dtype is not None for spec in engine._table.inputs]
     assert sorted(is_tensor) == [False, True]
@@ -254,6 +257,55 @@ def test_an_int_input_is_a_shape_tensor(runtime):
         call(row, 33)
     with pytest.raises(TrtCompileError, match="must be an int, not float"):
         call(row, 5.0)
+
+
+@every_runtime
+def test_an_int_that_may_be_negative_or_zero(runtime):
+    class Scale(nn.Module):
+        def forward(self, x, n):
+            return x * n + n
+
+    x, n = rows(2, runtime), InputSpec("n", None, ((Range(-5, 3, 2**20),),))
+    fast = trtcompile.compile(Scale(), [x, n], runtime=runtime, require_full_compilation=True)
+    for value in (-5, 0, 7, 2**20) * CALLS:
+        assert torch.equal(fast(x, value), x * value + value), value
+
+
+def with_shape_tensor(engine):
+    """A plan with the same bindings as Split's second engine, whose int is a shape tensor."""
+    (row, count), builder = engine._table.inputs, trt.Builder(LOGGER)
+    net = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    vector = net.add_shuffle(net.add_input(row.name, trt.float32, (8,)))
+    length = net.add_shuffle(net.add_input(count.name, trt.int64, ()))
+    vector.reshape_dims, length.reshape_dims = (1, 8), (1,)
+    width = net.add_constant((1,), eight := torch.tensor([8]).numpy())
+    shape = net.add_concatenation([length.get_output(0), width.get_output(0)])
+    repeated = net.add_slice(vector.get_output(0), (0, 0), (1, *eight), (0, 1))
+    repeated.set_input(2, shape.get_output(0))
+    output = net.add_elementwise(*[repeated.get_output(0)] * 2, trt.ElementWiseOperation.SUM)
+    output.get_output(0).name = engine._spec.outputs[0].name
+    net.mark_output(output.get_output(0))
+    config = builder.create_builder_config()
+    for (sizes,) in count.ranges:
+        profile = builder.create_optimization_profile()
+        profile.set_shape_input(count.name, *([size] for size in sizes))
+        config.add_optimization_profile(profile)
+    return bytes(builder.build_serialized_network(net, config))
+
+
+@gpu_runtimes
+def test_a_plan_with_a_shape_tensor_input_runs_but_is_never_captured(runtime):
+    model, fast = build(Split, runtime)
+    engine = fast.engines[1]
+    engine.plan = with_shape_tensor(engine)
+    for count in (5, 9, 2, 5):
+        repeat(model, fast, count, runtime)
+    row = rows(1, runtime)[0]
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        row + 1
+        with pytest.raises(TensorRTError, match="its plan takes a shape tensor"):
+            engine(row, 5)
+    assert torch.equal(engine(row, 5), row.expand(5, 8) * 2)
 
 
 @every_runtime

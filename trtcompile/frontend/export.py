@@ -88,8 +88,8 @@ def _trace(
     values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
     dynamic = torch.export.ShapesCollection()
     for spec, value in zip(table.inputs, values, strict=True):
-        axes = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO)
-        dynamic[value] = axes if spec.dtype else axes.get(0)
+        # Even an int with one value must stay an input, and not become a constant.
+        dynamic[value] = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
     args, kwargs = declaration.call(values)
     numbers = [
         (f"{path}.{name}".lstrip("."), module, name, value)

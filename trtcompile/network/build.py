@@ -17,6 +17,7 @@ from trtcompile.errors import TensorRTError
 from trtcompile.library import COMPUTE_CAPABILITIES, IS_RTX, checked, trt
 from trtcompile.network.network import Network
 from trtcompile.options import BUILDER_OPTIONS, Options
+from trtcompile.runtime.spec import carrier_shape
 from trtcompile.storage.cache import Cache, key
 from trtcompile.storage.container import tensor_bytes
 
@@ -164,6 +165,7 @@ def _configure(net: Network, options: Options) -> Any:
         profile = net.builder.create_optimization_profile()
         for spec in net.inputs:
             corners = [[axis[corner] for axis in spec.ranges[index]] for corner in range(3)]
-            (profile.set_shape if spec.dtype else profile.set_shape_input)(spec.name, *corners)
+            shapes = corners if spec.dtype else [carrier_shape(spec, *value) for value in corners]
+            profile.set_shape(spec.name, *shapes)
         config.add_optimization_profile(profile)
     return config

@@ -18,7 +18,7 @@ from trtcompile.network.tensor import Operand, Tensor
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
 from trtcompile.profiles.table import InputSpec, ProfileTable
-from trtcompile.runtime.spec import OutputSpec
+from trtcompile.runtime.spec import OutputSpec, carrier_shape
 
 MAX_RANK = 8
 
@@ -177,12 +177,8 @@ class Network:
         ranges = self.symbols.range(expr)
         spec = InputSpec(f"size:{len(self.size_inputs)}", None, tuple((r,) for r in ranges))
         self.size_inputs.append(expr)
-        value = self._wrap(self._add_input(spec, ()), ()).reshape((1,))
-        # TensorRT would want the value on the GPU unless a shape depends on it, so make one do.
-        offset = min(0, *(r.min for r in ranges))
-        extent = value - offset if offset else value
-        carrier = self.layer("slice", self.shape_tensor([0]), (0,), (1,), (0,), inputs={2: extent})
-        return self.layer("shape", carrier) + offset if offset else self.layer("shape", carrier)
+        carrier = self._wrap(self._add_input(spec, (-1, 0)), None)
+        return self.size(expr_of(carrier.shape[0] - carrier_shape(spec, 0)[0]))
 
     def _add_input(self, spec: InputSpec, extents: Sequence[int]) -> Any:
         self.inputs.append(spec)

@@ -12,7 +12,7 @@ from trtcompile.errors import TensorRTError
 from trtcompile.library import IS_RTX, LOGGER, VERSION, checked, trt
 from trtcompile.profiles.input import Shape
 from trtcompile.runtime import cuda
-from trtcompile.runtime.spec import EngineSpec
+from trtcompile.runtime.spec import EngineSpec, carrier_shape
 
 #: A context of TensorRT-RTX 1.6 leaks host memory at each change of shape, until it is destroyed.
 MAX_SHAPE_CHANGES = 512
@@ -47,7 +47,6 @@ class LoadedPlan:
         self._spec = spec
         self._contexts: dict[int, Context] = {}
         self._retired: list[tuple[Any, weakref.ref[Lease]]] = []
-        self._sizes = [ctypes.c_int64() for _ in spec.table.inputs]
         try:
             with checked("deserialize it"):
                 self._runtime = trt.Runtime(LOGGER)
@@ -55,6 +54,10 @@ class LoadedPlan:
                 _require(self.engine, "deserialize it")
         except TensorRTError as error:
             raise refusal(str(error), device) from None
+        ints = [x.name for x in spec.table.inputs if not x.dtype]
+        self._carriers = [name for name in ints if len(self.engine.get_tensor_shape(name)) == 2]
+        #: The memory of each int that the plan takes as a shape tensor, which rules out graphs.
+        self.shape_tensors = {name: ctypes.c_int64() for name in ints if name not in self._carriers}
         self.scratch_size: int = self.engine.device_memory_size_v2
         self._config = self.engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(
@@ -83,14 +86,9 @@ class LoadedPlan:
         return bytes(self._kernels.serialize()) if self._kernels else b""
 
     def context(self, profile: int, idle: cuda.Stream) -> Context:
-        """Each profile has a context of its own, which makes switching free.
-
-        In TensorRT-RTX 1.6, a profile that its last context has left can give later ones garbage
-        for its scalar constants. Every context starts on profile 0, so that one's comes first.
-        """
-        for needed in (0, profile):
-            if needed not in self._contexts:
-                self._contexts[needed] = self._create(needed, idle)
+        """Each profile has a context of its own, which makes switching free."""
+        if profile not in self._contexts:
+            self._contexts[profile] = self._create(profile, idle)
         return self._contexts[profile]
 
     def is_worn(self, profile: int) -> bool:
@@ -110,12 +108,13 @@ class LoadedPlan:
         context.shape_changes += shapes != context.shapes
         context.shapes = shapes
         with checked("accept the input shapes"):
-            for spec, shape, size in zip(self._spec.table.inputs, shapes, self._sizes, strict=True):
-                if spec.dtype:
-                    _require(handle.set_input_shape(spec.name, shape), "set a shape")
-                else:
+            for spec, shape in zip(self._spec.table.inputs, shapes, strict=True):
+                if (size := self.shape_tensors.get(spec.name)) is not None:
                     size.value = shape
                     _require(handle.set_tensor_address(spec.name, ctypes.addressof(size)), "bind")
+                else:
+                    extents = shape if spec.dtype else carrier_shape(spec, shape)
+                    _require(handle.set_input_shape(spec.name, extents), "set a shape")
             return [tuple(handle.get_tensor_shape(spec.name)) for spec in self._spec.outputs]
 
     def enqueue(
@@ -124,7 +123,7 @@ class LoadedPlan:
         handle = context.handle
         with checked(f"run {self._spec.name}"):
             handle.set_device_memory(scratch, self.scratch_size)
-            for name, address in addresses.items():
+            for name, address in (addresses | dict.fromkeys(self._carriers, 0)).items():
                 # An empty tensor has no address, but TensorRT wants one.
                 _require(handle.set_tensor_address(name, address or scratch), f"bind {name}")
             _require(handle.execute_async_v3(stream), f"run {self._spec.name}")

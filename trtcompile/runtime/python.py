@@ -33,7 +33,7 @@ class PythonExecutor:
     def __init__(
         self, spec: EngineSpec, plan: bytes, kernels: bytes, options: Options, workspace: Workspace
     ) -> None:
-        self._spec, self._options, self._workspace = spec, options, workspace
+        self._spec, self._workspace = spec, workspace
         self._device = workspace.device
         self._select = spec.table.selector(self._device)
         self._updated = [out.updates for out in spec.outputs if out.updates is not None]
@@ -41,6 +41,7 @@ class PythonExecutor:
         self._leases: dict[int, set[Lease]] = {}  # for the graphs that callers captured, by stream
         with workspace.on_device, cuda.beside_captures():
             self._plan = LoadedPlan(spec, plan, self._device, options.specialize_kernels, kernels)
+        self._uses_graphs = options.cuda_graphs and not self._plan.shape_tensors
         weakref.finalize(self, _close, self._plan, workspace)
         self.last_profile = 0
         self.nvtx_verbosity = int(self._plan.engine.profiling_verbosity)
@@ -60,6 +61,11 @@ class PythonExecutor:
         workspace = self._workspace
         with workspace.lock, workspace.on_device:
             if cuda.is_capturing(stream):
+                if self._plan.shape_tensors:
+                    raise TensorRTError(
+                        f"A CUDA graph of {self._spec.name} would write to freed memory, because "
+                        "its plan takes a shape tensor. Compile it again, or do not capture it."
+                    )
                 # The caller replays this whenever it likes, so it cannot share our scratch.
                 scratch = Block(self._plan.scratch_size, self._device)
                 outputs = self._enqueue(dense, profile, scratch, stream)
@@ -79,7 +85,7 @@ class PythonExecutor:
 
     def _launch(self, inputs: list[Any], profile: int, stream: int) -> list[torch.Tensor]:
         seen = None
-        if self._options.cuda_graphs and not cuda.is_green(stream):
+        if self._uses_graphs and not cuda.is_green(stream):
             shapes = [x if type(x) is int else x.shape for x in inputs]
             addresses = [inputs[i].data_ptr() for i in self._updated]  # bound, not staged
             seen = self._graphs.visit((profile, *shapes, *addresses))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trtcompile.errors import TrtCompileError
-from trtcompile.runtime.spec import EngineSpec
+from trtcompile.runtime.spec import EngineSpec, carrier_shape
 
 #: Maps a network's inputs, by name, to its outputs.
 Evaluate = Callable[[Mapping[str, torch.Tensor]], list[torch.Tensor]]
@@ -44,9 +44,14 @@ class ReferenceExecutor:
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         self.last_profile = self._select(inputs, profile)
-        named = zip(self._spec.table.inputs, inputs, strict=True)
+        named = {
+            spec.name: x.cpu()
+            if spec.dtype
+            else torch.empty(carrier_shape(spec, x), dtype=torch.int64, device="cpu")
+            for spec, x in zip(self._spec.table.inputs, inputs, strict=True)
+        }
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = self._evaluate({s.name: torch.as_tensor(x, device="cpu") for s, x in named})
+            results = self._evaluate(named)
             return [
                 result.to(self._device)
                 if spec.updates is None

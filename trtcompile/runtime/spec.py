@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from trtcompile.profiles.table import ProfileTable
+from trtcompile.profiles.table import InputSpec, ProfileTable
 
 
 class OutputSpec(NamedTuple):
@@ -18,11 +18,20 @@ class OutputSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """A plan's bindings, by their names in the plan. Its int inputs are 0-d int64 shape tensors."""
+    """A plan's bindings, by their names in the plan."""
 
     name: str
     table: ProfileTable
     outputs: tuple[OutputSpec, ...]
+
+
+def carrier_shape(spec: InputSpec, value: int) -> tuple[int, int]:
+    """An int input enters an engine as the length of an empty int64 tensor of this shape.
+
+    TensorRT-RTX 1.6 copies a shape tensor to device memory that it soon frees. A CUDA graph would
+    go on writing there, over whatever took its place, such as another engine's weights.
+    """
+    return value - min(0, *(axis.min for (axis,) in spec.ranges)), 0
 
 
 class Executor(Protocol):

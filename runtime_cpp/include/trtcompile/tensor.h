@@ -17,7 +17,7 @@ inline constexpr size_t kAlignment = 256;
 
 /// Element types, with TensorRT's values.
 enum class DType : int32_t {
-  kInteger = -1,  ///< Not a tensor but one number on the host: a 0-d int64 shape tensor.
+  kInteger = -1,  ///< Not a tensor but one number on the host.
   kFloat32 = 0,
   kFloat16 = 1,
   kInt8 = 2,
