@@ -133,6 +133,8 @@ def tables(rows: list[dict]) -> str:
             plans.setdefault(name, {})[peer] = f"{row['plan_bytes'] / row['weight_bytes']:.2f}"
     lines = []
     for title, table in (("Latency, µs", latency), ("Build, s", builds), ("Plan / weights", plans)):
+        if not table:
+            continue
         columns = [peer for peer in PEERS if any(peer in cells for cells in table.values())]
         body = [[name, *(cells.get(peer, "") for peer in columns)] for name, cells in table.items()]
         grid = [[title, *columns], ["---"] * (len(columns) + 1), *body]

@@ -88,7 +88,8 @@ NO_RANGES = Table(
 NEVER_THIN = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
-        "with one value to a channel, eager magnifies its own rounding": "_batch_norm_with_update",
+        "with one value to a channel, eager magnifies its own rounding": """
+            _batch_norm_with_update native_batch_norm""",
     }
 )
 

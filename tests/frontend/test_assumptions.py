@@ -17,6 +17,7 @@ from torch import nn
 from torch.export import Dim
 
 from trtcompile import ProfileError
+from trtcompile.frontend.samples import BadIndex, CheckedIndices
 
 ROWS = ranged((1, 4), ((2, 4, 16), 4))
 
@@ -194,3 +195,9 @@ def test_a_recurrent_layer_takes_any_sequence_length():
     packed = nn.utils.parameters_to_vector(model.parameters()).detach()  # as cuDNN has them
     nn.utils.vector_to_parameters(packed, model.parameters())
     check(model, *rows(1, 3, 16), inputs=[ROWS], engines=2, fallbacks=1)
+
+
+@pytest.mark.parametrize("pivots", [[0, 0, 0], [1, 2, 4], [1, 2, 3, 3]])
+def test_made_up_pivots_never_reach_a_kernel_that_trusts_them(pivots):
+    with pytest.raises(BadIndex), CheckedIndices():
+        torch.lu_unpack(torch.eye(3), torch.tensor(pivots, dtype=torch.int32))

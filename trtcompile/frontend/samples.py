@@ -82,6 +82,11 @@ class CheckedIndices(TorchDispatchMode):
             given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
             if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
                 checks = [(x, -n, n) for x, n in given]
+        elif packet is aten.lu_unpack and args[3:] != (False,):
+            *batch, rows, columns = args[0].shape
+            if args[1].shape != (*batch, min(rows, columns)):
+                raise BadIndex("lu_unpack does not check that its pivots fit its matrices")
+            checks = [(args[1], 1, rows + 1)]
         elif packet is aten.segment_reduce:
             raise BadIndex("segment_reduce may not check its offsets")
         elif packet in _ASSERTING:
