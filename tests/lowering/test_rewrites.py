@@ -57,6 +57,16 @@ def test_projections_of_one_input_are_joined(rewritten, combine, products):
     assert len(rewritten(aten.linear.default)) == products
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [5, (1, 4, 8)], ids=["fixed", "varying"])
+def test_joined_half_projections_add_their_biases_in_float32(rewritten, dtype, rows):
+    layers = nn.Linear(16, 8), nn.Linear(16, 24)
+    model = Branches(lambda x, a, b: (a(x), b(x)), *layers).to(dtype)
+    check(model, (torch.randn(5, 16, dtype=dtype),), inputs=[ranged((rows, 16), dtype=dtype)])
+    (product,) = rewritten(aten.linear.default)
+    assert [user.meta["val"].dtype for user in product.users] == [torch.float32]
+
+
 @pytest.mark.parametrize(
     ("repeat", "heads"),
     [

@@ -74,7 +74,7 @@ def attention(
 
 
 def _repeated(heads: Tensor, query: Tensor) -> Tensor:
-    """Each head once for every query head that shares it. This fuses into whatever reads it."""
+    """Each head once for every query head that shares it. At fixed sizes this makes no copy."""
     if (count := query.shape[-3]) == heads.shape[-3]:
         return heads
     spread = heads.unsqueeze(-3)

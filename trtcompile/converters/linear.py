@@ -88,6 +88,11 @@ def _pieces(x: Tensor, weight: Tensor) -> Pieces:
 
 
 def _biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:
-    if bias is None or bias.ndim <= 1:
-        return (rows if bias is None else rows + bias).reshape(out.shape)
-    return rows.reshape(out.shape) + bias
+    if bias is None:
+        return rows.reshape(out.shape)
+    if bias.ndim > 1:
+        return rows.reshape(out.shape) + bias
+    # The sum is the same in float32, but TensorRT-RTX 1.6 then leaves it in the product's kernel
+    # and copies less. With a varying number of rows it would instead stop fusing the activation.
+    widened = rows.precise() if isinstance(rows.shape[0], int) else rows
+    return (widened + bias.to(widened.dtype)).to(out.dtype).reshape(out.shape)

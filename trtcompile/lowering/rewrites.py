@@ -162,7 +162,7 @@ def join_projections(node: fx.Node) -> fx.Node | None:
         and nodes.insert_constant(node, torch.cat([p[name].meta["constant"] for p in parts]))
         for name in ("weight", "bias")
     )
-    joined, end = nodes.insert_call(node, aten.linear.default, source, weight, bias), 0
+    joined, end = _indivisible_linear(node, source, weight, bias), 0
     for sibling in siblings:
         start, end = end, end + sibling.meta["val"].shape[-1]
         piece = nodes.insert_call(sibling, aten.slice.Tensor, joined, -1, start, end)
@@ -172,6 +172,17 @@ def join_projections(node: fx.Node) -> fx.Node | None:
         sibling.replace_all_uses_with(copy)
         sibling.graph.erase_node(sibling)
     return None
+
+
+def _indivisible_linear(node: fx.Node, x: fx.Node, weight: Any, bias: Any) -> fx.Node:
+    """TensorRT-RTX 1.6 gives each slice a kernel for its bias, unless a cast is in the way."""
+    dtype = node.meta["val"].dtype
+    if bias is None or dtype.itemsize != 2:
+        return nodes.insert_call(node, aten.linear.default, x, weight, bias)
+    product = nodes.insert_call(node, aten.linear.default, x, weight)
+    wide = nodes.insert_constant(node, bias.meta["constant"].float())
+    total = nodes.insert_call(node, aten.add.Tensor, product, wide)
+    return nodes.insert_call(node, aten.to.dtype, total, dtype)
 
 
 def _joins(other: fx.Node, node: fx.Node) -> bool:
