@@ -1,5 +1,7 @@
 """Each rewrite fires where it should, nowhere else, and changes no result."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,7 +49,7 @@ def test_batch_norm_folds_into_the_convolution_before_it(rewritten, combine, lef
 @pytest.mark.parametrize(
     ("combine", "products"),
     [
-        (lambda x, a, b, c: (a(x), b(x).view(-1), c(x)), 2),  # c has no bias
+        (lambda x, a, b, c: (a(x), b(x).view(-1), c(x)), 1),  # c has no bias
         (lambda x, a, b, c: (a(x), b(x), a(x + 1)), 3),  # a's weights would be stored twice
     ],
 )
@@ -65,6 +67,14 @@ def test_joined_half_projections_add_their_biases_in_float32(rewritten, dtype, r
     check(model, (torch.randn(5, 16, dtype=dtype),), inputs=[ranged((rows, 16), dtype=dtype)])
     (product,) = rewritten(aten.linear.default)
     assert [user.meta["val"].dtype for user in product.users] == [torch.float32]
+
+
+@pytest.mark.parametrize("biases", list(itertools.product([True, False], repeat=3)), ids=str)
+def test_half_projections_are_joined_whichever_have_a_bias(rewritten, biases):
+    layers = [nn.Linear(8, 8, bias=bias) for bias in biases]
+    model = Branches(lambda x, q, k, v: q(x) * k(x) + v(x), *layers).half()
+    check(model, (torch.randn(4, 8).half(),))
+    assert len(rewritten(aten.linear.default)) == 1
 
 
 @pytest.mark.parametrize(

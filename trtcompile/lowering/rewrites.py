@@ -153,16 +153,19 @@ def join_projections(node: fx.Node) -> fx.Node | None:
     TensorRT would join them too, but then stores their weights once for each profile.
     """
     source = node.all_input_nodes[0]
-    siblings = [user for user in source.users if _joins(user, node)]
+    siblings = sorted(user for user in source.users if _is_projection_of(user, source))
     if len(siblings) < 2 or node not in siblings:
         return None
-    parts = [nodes.arguments(sibling) for sibling in siblings]
-    weight, bias = (
-        parts[0][name]
-        and nodes.insert_constant(node, torch.cat([p[name].meta["constant"] for p in parts]))
-        for name in ("weight", "bias")
-    )
-    joined, end = _indivisible_linear(node, source, weight, bias), 0
+    first, parts = siblings[0], [nodes.arguments(sibling) for sibling in siblings]
+    weights = [part["weight"].meta["constant"] for part in parts]
+    weight, bias = nodes.insert_constant(first, torch.cat(weights)), None
+    if any(part["bias"] for part in parts):
+        biases = [
+            part["bias"].meta["constant"] if part["bias"] else rows.new_zeros(len(rows))
+            for part, rows in zip(parts, weights, strict=True)
+        ]
+        bias = nodes.insert_constant(first, torch.cat(biases))
+    joined, end = _indivisible_linear(first, source, weight, bias), 0
     for sibling in siblings:
         start, end = end, end + sibling.meta["val"].shape[-1]
         piece = nodes.insert_call(sibling, aten.slice.Tensor, joined, -1, start, end)
@@ -185,15 +188,13 @@ def _indivisible_linear(node: fx.Node, x: fx.Node, weight: Any, bias: Any) -> fx
     return nodes.insert_call(node, aten.to.dtype, total, dtype)
 
 
-def _joins(other: fx.Node, node: fx.Node) -> bool:
-    if other.target is not node.target:
+def _is_projection_of(node: fx.Node, source: fx.Node) -> bool:
+    if node.target is not aten.linear.default:
         return False
-    ours, theirs = nodes.arguments(node), nodes.arguments(other)
-    weight, bias = nodes.constant(theirs["weight"]), nodes.constant(theirs["bias"])
-    if theirs["input"] is not ours["input"] or weight is None or weight.ndim != 2:
+    named = nodes.arguments(node)
+    weight, bias = nodes.constant(named["weight"]), nodes.constant(named["bias"])
+    if named["input"] is not source or weight is None or weight.ndim != 2:
         return False
-    if len(theirs["weight"].users) > 1:  # joining would make a copy for each use
+    if len(named["weight"].users) > 1:  # joining would make a copy for each use
         return False
-    if ours["bias"] is None:
-        return theirs["bias"] is None
-    return bias is not None and bias.shape == weight.shape[:1]
+    return named["bias"] is None or (bias is not None and bias.shape == weight.shape[:1])
