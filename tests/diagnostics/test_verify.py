@@ -76,6 +76,15 @@ def test_reaches_the_last_corner_of_the_last_profile(wrong_sine):
         compile_model(torch.sin, ROWS, verify=True, auto_select_profiles=False)
 
 
+@pytest.mark.parametrize("masked", [-1e4, -1e9, 1e30, -torch.inf])
+def test_a_masked_output_hides_no_error(wrong_sine, masked):
+    wrong_sine()
+    with pytest.raises(TrtCompileError, match=r"aten\.sin"):
+        compile_model(
+            lambda x: nn.functional.pad(x.sin(), (0, 24), value=masked), ROWS, verify=True
+        )
+
+
 def test_checks_buffers_and_leaves_them_alone(wrong_sine):
     model = Counter()
     fast = compile_model(model, ROWS, verify=True)

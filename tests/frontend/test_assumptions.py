@@ -33,8 +33,10 @@ def rows(*counts):
         lambda x: x.exp() if x.shape[0] > 1 else x.exp().double(),
         lambda x: (x + 1, x + 2) if x.shape[0] == 1 else (x + 1,),
         lambda x: (x.add_(1) if x.shape[0] == 1 else x).sum() * 0,
+        lambda x: F.pad(x * 2 if x.shape[0] == 1 else x * 3, (0, 1), value=-1e9),
+        lambda x: F.pad(x * 2 if x.shape[0] == 1 else x * 3, (0, 99), value=-1e4) + x[:, :1],
     ],
-    ids=["values", "dtype", "outputs", "mutation"],
+    ids=["values", "dtype", "outputs", "mutation", "one masked value", "mostly masked values"],
 )
 def test_a_branch_on_size_one_is_refused(model):
     with pytest.raises(ProfileError, match=r"profile 0 allows args_0.shape\[0\] = 1.*branch"):

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 
-from trtcompile.diagnostics.rounding import distance
+from trtcompile.diagnostics.rounding import distance, typical_size
 
 
 def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> str | None:
     """How the values differ, if they do.
 
-    Floats may be `ulps` units in the last place apart, measured at the largest expected value,
-    because rounding errors follow the size of a sum's terms and not of the sum. `unit` is the
+    Floats may be `ulps` units in the last place apart, as `distance` measures it. `unit` is the
     precision of the coarsest step behind the values, where that is coarser than their own.
     """
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
@@ -23,10 +22,10 @@ def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> st
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
         return f"other values in {error} of {expected.numel()} elements"
-    scale = expected.abs().nan_to_num(0, 0, 0).max().item()
     # Long sums in float32 lose more units than half types, which accumulate in float32.
-    allowed = scale * ulps * max(torch.finfo(expected.dtype).eps, 2**-16, unit)
-    return None if error <= allowed else f"an error of {error:.3g} among values up to {scale:.3g}"
+    if error <= ulps * max(torch.finfo(expected.dtype).eps, 2**-16, unit):
+        return None
+    return f"a relative error of {error:.3g} among values of about {typical_size(expected):.3g}"
 
 
 def _describe(value: Any) -> str:

@@ -51,7 +51,11 @@ class Jitter(TorchDispatchMode):
 
 
 def distance(actual: Any, expected: Any) -> float:
-    """The largest error among floats, and the number of errors among integers."""
+    """The largest relative error among floats, and the number of errors among integers.
+
+    A small element is measured against the tensor's typical size, because the rounding error of a
+    sum follows the size of its terms and not of the sum.
+    """
     if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
         comparable = type(actual) is type(expected) and isinstance(actual, int | float)
         return abs(actual - expected) if comparable else math.inf
@@ -62,8 +66,20 @@ def distance(actual: Any, expected: Any) -> float:
     if not (expected.is_floating_point() or expected.is_complex()) or not unequal.any():
         return int(unequal.sum())
     wide = torch.promote_types(expected.dtype, torch.float32)
-    error = (actual[unequal].to(wide) - expected[unequal].to(wide)).abs().max().item()
+    ours, theirs = actual[unequal].to(wide), expected[unequal].to(wide)
+    error = ((ours - theirs).abs() / theirs.abs().clamp_min(typical_size(expected))).max().item()
     return math.inf if math.isnan(error) else error
+
+
+def typical_size(x: torch.Tensor) -> float:
+    """About the largest magnitude in `x`, leaving out masked values and other outliers.
+
+    It is read from the distinct magnitudes at 8 bits of precision. Masked positions may be most of
+    a tensor, but they hold one or two of those.
+    """
+    magnitudes = x.to(torch.promote_types(x.dtype, torch.float32)).abs().nan_to_num(0, 0, 0)
+    distinct = magnitudes.clamp_max(2.0**127).bfloat16().unique()
+    return min(4 * distinct[(len(distinct) - 1) * 3 // 4].item(), distinct[-1].item())
 
 
 def is_float(value: Any) -> bool:
