@@ -33,6 +33,23 @@ def test_half_sums_accumulate_in_float32(rows):
     assert fast(on_device(x)).unique().tolist() == [0.0]
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "value", "weights"),
+    [
+        (torch.float16, 300, (300, -300)),  # each term overflows
+        (torch.float16, 2**-13, (2**-13, 2**-13)),  # each term underflows
+        (torch.bfloat16, 1 + 2**-7, (1 + 2**-1, -1 - 2**-1 - 2**-7)),  # each term loses bits
+    ],
+)
+def test_no_term_of_a_half_product_is_rounded(rows, dtype, value, weights):
+    layer = nn.Linear(4096, 2, bias=False).to(dtype)
+    layer.weight.data[:] = torch.tensor(weights).repeat(2048)
+    x = torch.full((rows, 4096), value, dtype=dtype)
+    exact = F.linear(x.double(), layer.weight.double()).to(dtype)
+    assert torch.equal(compile_model(layer, [x])(on_device(x)).cpu(), exact)
+
+
 def test_no_partial_sum_is_rounded_where_torch_forbids_it():
     layer = nn.Linear(8192, 64, bias=False).half()
     nn.init.ones_(layer.weight)

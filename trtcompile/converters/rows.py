@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from trtcompile.network.size import larger, splits_at_one
-from trtcompile.network.tensor import Tensor, concat, replace
+from trtcompile.network.tensor import Tensor, concat, replace, where
 
 Form = Callable[[Tensor], Tensor]
 
@@ -28,8 +28,13 @@ def by_row_count(x: Tensor, one_row: Form, several_rows: Form) -> Tensor:
 
 
 def as_sums(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.mT` with no matrix product, summed and returned in float32."""
-    return (a.unsqueeze(-2) * b.unsqueeze(-3)).precise().reduce("SUM", [-1])
+    """`a @ b.mT` with no matrix product, multiplied, summed and returned in float32."""
+    rows, columns = a.unsqueeze(-2), b.unsqueeze(-3)
+    if columns.value is not None and columns.dtype != torch.float32:
+        # The builder would fold a cast of the weights, and store them in float32. This makes them
+        # depend on the input, and changes no result: a NaN there gives a NaN either way.
+        columns = where(rows.isnan(), rows, columns)
+    return (rows.precise() * columns.precise()).reduce("SUM", [-1])
 
 
 def computed_once(x: Tensor) -> Tensor:
