@@ -20,7 +20,7 @@ import torch
 from peers import PEERS, Job
 from workloads import WORKLOADS
 
-from trtcompile.library import VERSION
+from trtcompile.target.library import library
 
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.04
@@ -153,7 +153,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     rows = measure(arguments.workloads, arguments.peers, arguments.timeout)
-    setup = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "tensorrt": VERSION}
+    setup = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "tensorrt": str(library()),
+    }
     arguments.json.write_text(json.dumps({**setup, "results": rows}, indent=1) + "\n")
     print(", ".join(setup.values()), tables(rows), sep="\n\n")
     parser.exit(any("status" in row and row["peer"].startswith("trtcompile") for row in rows))

@@ -7,8 +7,8 @@ from pathlib import Path
 from workloads import WORKLOADS
 
 import trtcompile
-from trtcompile.diagnostics.attribution import attribute
-from trtcompile.diagnostics.profiler import measure
+from trtcompile.tools.attribution import attribute
+from trtcompile.tools.profiler import measure
 
 
 def main() -> None:

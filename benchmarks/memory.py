@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import trtcompile
-from trtcompile.runtime.plan import MAX_SHAPE_CHANGES
+from trtcompile.runtime.executors.plan import MAX_SHAPE_CHANGES
 
 WIDTH = 64
 

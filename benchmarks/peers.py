@@ -12,7 +12,7 @@ from torch import nn
 from workloads import Call, Workload
 
 import trtcompile
-from trtcompile.library import trt
+from trtcompile.target.library import trt
 
 Runner = Callable[..., torch.Tensor]
 

@@ -38,7 +38,7 @@ def compile_model(folder: Path, layers: int) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = BertModel(BertConfig(num_hidden_layers=layers)).half().eval()
-    log = logging.getLogger("trtcompile.network.build")
+    log = logging.getLogger("trtcompile.compiler.engines")
     log.setLevel(logging.INFO)
     log.addHandler(builds := Builds())
     start = time.perf_counter()

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from trtcompile import Input
-from trtcompile.frontend.huggingface import StaticCacheLM
+from trtcompile.integrations.huggingface import StaticCacheLM
 
 Call = tuple[torch.Tensor, ...]
 

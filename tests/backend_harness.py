@@ -9,8 +9,8 @@ from harness import DEVICE, RUNTIME, assert_close
 from torch import nn
 
 from trtcompile import Input
-from trtcompile.frontend.backend.build import Build
-from trtcompile.frontend.backend.runner import Runner
+from trtcompile.frontend.dynamo.build import Build
+from trtcompile.frontend.dynamo.runner import Runner
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.module import CompiledModule
 
@@ -79,8 +79,8 @@ def watch(monkeypatch):
         monkeypatch.setattr(owner, name, spy)
 
     def record_run(engine):
-        profile = engine._executor.last_profile
-        seen.runs.append([spec.ranges[profile] for spec in engine._table.inputs])
+        profile = engine.executor().last_profile
+        seen.runs.append([spec.ranges[profile] for spec in engine.profile_table.inputs])
 
     def record_replay(module):
         """A replay of a whole call's CUDA graph does not pass through the engines."""
@@ -89,7 +89,7 @@ def watch(monkeypatch):
 
     after(Runner, "__init__", lambda _: setattr(seen, "graphs", seen.graphs + 1))
     after(Build, "__init__", lambda build: seen.builds.append(weakref.ref(build.module)))
-    after(Engine, "_run", record_run)
+    after(Engine, "run", record_run)
     after(CompiledModule, "_run_mixed", record_replay)
     torch.compiler.reset()
     with torch.no_grad():

@@ -95,7 +95,7 @@ def repeat(model, fast, count, runtime):
 
 def during_captures(monkeypatch, action):
     """Calls `action` after each engine that is recorded into the graph of a whole model."""
-    run = Engine._run
+    run = Engine.run
 
     def interrupted(*args):
         outputs = run(*args)
@@ -103,7 +103,7 @@ def during_captures(monkeypatch, action):
             action()
         return outputs
 
-    monkeypatch.setattr(Engine, "_run", interrupted)
+    monkeypatch.setattr(Engine, "run", interrupted)
 
 
 def active(fast):

@@ -1,14 +1,16 @@
 """Compiles a model, asserts that engines do its work, and compares it with eager."""
 
 import copy
+import dataclasses
 import os
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-import trtcompile
 from trtcompile import Input
+from trtcompile.artifact.choices import Choices
+from trtcompile.frontend.compile import compile_with
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 #: "python" or "cpp" runs the whole suite on that runtime.
@@ -46,12 +48,12 @@ def on_device(tree):
     return pytree.tree_map_only(torch.Tensor, move, tree)
 
 
-def compile_model(model, inputs=None, *, engines=1, fallbacks=0, **options):
+def compile_model(model, inputs=None, *, engines=1, fallbacks=0, choices=None, **options):
     """Compiles a function, module or program into that many engines (None: at least one)."""
     if not isinstance(model, torch.export.ExportedProgram):
         model = (model if isinstance(model, nn.Module) else Function(model)).to(DEVICE)
     options = {"min_block_size": 1, "runtime": RUNTIME} | on_device(options)
-    fast = trtcompile.compile(model, on_device(inputs), **options)
+    fast = compile_with(choices or Choices(), model, on_device(inputs), **options)
     assert len(fast.engines) == engines if engines is not None else fast.engines, fast.report
     assert fallbacks is None or len(fast.report.fallback_ops) == fallbacks, fast.report
     return fast
@@ -90,3 +92,8 @@ def check(model, *calls, inputs=None, **options):
     fast = compile_model(model, calls[0] if inputs is None else inputs, **options)
     assert_matches(fast, model, *calls)
     return fast
+
+
+def stand_in(engine, evaluate):
+    """Lets a loaded engine, which has no network, run on the CPU."""
+    engine._artifact = dataclasses.replace(engine.artifact, evaluate=evaluate)

@@ -1,4 +1,7 @@
-"""The OpInfo entries that do not run wholly in one engine, or need care, with the reasons."""
+"""The OpInfo entries that do not run wholly in one engine, or need care, with the reasons.
+
+The tables of outcomes are two-sided: a listed entry that does run wholly in an engine fails its test.
+"""
 
 from fnmatch import fnmatchcase
 
@@ -86,7 +89,7 @@ NO_RANGES = Table(
     }
 )
 
-NEVER_THIN = Table(
+NEVER_SIZE_ONE = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
         "with one value to a channel, eager magnifies its own rounding": """
@@ -110,6 +113,8 @@ NOT_EXPORTED = Table(
         "no sample is dense and runs on a CPU": "jiterator_* sparse.*",
     }
 )
+
+OUTCOMES = FALLS_BACK, INTEGERS_FALL_BACK, DYNAMIC_FALLS_BACK, NO_RANGES, CONSTANT, NOT_EXPORTED
 
 UNINITIALIZED = Table({"its values are arbitrary": "empty* new_empty*"})
 

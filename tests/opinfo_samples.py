@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from trtcompile import Input
-from trtcompile.library import TRT_DTYPES
+from trtcompile.target.library import DTYPES
 
 # Torch's test library freezes the backend flags and loads its own hypothesis profile on import.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -114,7 +114,7 @@ def draw(op, dtype):
     for sample in samples:
         plain = all(x.layout == torch.strided for x in sample.tensors)
         if plain and all(x.numel() <= _MAX_ELEMENTS for x in sample.tensors) and sample.is_valid():
-            if all(x.dtype in TRT_DTYPES for x in sample.tensors + tensors_in(sample.eager())):
+            if all(x.dtype in DTYPES for x in sample.tensors + tensors_in(sample.eager())):
                 found = True
                 yield sample
             else:

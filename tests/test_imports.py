@@ -1,4 +1,4 @@
-"""Imports run one way through the package, so running a saved model needs none of the compiler."""
+"""Imports run one way between folders, and objects keep out of one another's private members."""
 
 import ast
 from pathlib import Path
@@ -6,63 +6,65 @@ from pathlib import Path
 import trtcompile
 
 PACKAGE = Path(trtcompile.__file__).parent
+TREES = {
+    path.relative_to(PACKAGE).with_suffix(""): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
 
-#: A module belongs to the longest entry that names it, and imports only from there and below.
-LAYERS = [
-    "__main__",
-    "cli",
-    "__init__",
-    # The compiler
-    "frontend",
-    "partition",
-    "converters",
-    "network",
-    "lowering",
-    "reference",
-    # What loads, runs and measures a compiled model
-    "diagnostics.profiler",
-    "storage",
-    "runtime",
-    # What both build on
-    "storage.kernels",
-    "runtime.spec",
-    "storage.cache",
-    "storage.container",
-    "diagnostics",
-    "profiles",
-    "options",
-    "library",
-    "errors",
+#: Each imports only from those before it. A saved model needs nothing after the runtime.
+ORDER = [
+    *("errors", "torch_internals", "options", "target", "profiles", "artifact", "cache", "runtime"),
+    *("reference", "graph", "lowering", "network", "converters", "partition", "compiler", "trials"),
+    *("frontend", "integrations", "tools", "__init__", "__main__"),
 ]
 
 
-def layer(module):
-    owners = [name for name in LAYERS if f"{module}.".startswith(f"{name}.")]
-    return LAYERS.index(max(owners, key=len, default="__init__"))
-
-
-def imports(path):
-    """All that the file imports from the package, inside functions too."""
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(tree):
+    """The dotted name of all that a file imports, inside functions too."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            assert not getattr(node, "level", 0), "an import is relative"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                package, _, rest = (prefix + alias.name).partition(".")
-                if package == "trtcompile" and rest != "__version__":
-                    yield rest
+            yield from ((prefix + alias.name).split(".") for alias in node.names)
 
 
-def test_every_folder_has_a_layer():
-    parts = {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")}
-    assert parts == {name.partition(".")[0] for name in LAYERS}
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
 
 
-def test_no_module_imports_from_a_layer_above_it():
-    edges = [
-        (".".join(path.relative_to(PACKAGE).with_suffix("").parts), imported)
-        for path in PACKAGE.rglob("*.py")
-        for imported in imports(path)
-    ]
-    assert edges
-    assert [(ours, theirs) for ours, theirs in edges if layer(theirs) < layer(ours)] == []
+def test_every_folder_has_its_place():
+    assert {path.parts[0] for path in TREES} == set(ORDER)
+
+
+def test_imports_run_one_way():
+    edges = {
+        (path.parts[0], name[1])
+        for path, tree in TREES.items()
+        for name in imports(tree)
+        if name[0] == "trtcompile" and name[1:] and name[1] in ORDER
+    }
+    assert len(edges) > len(ORDER)
+    assert {
+        (ours, theirs) for ours, theirs in edges if ORDER.index(theirs) > ORDER.index(ours)
+    } == set()
+    assert {ours for ours, theirs in edges if theirs == "integrations"} <= {
+        "integrations",
+        "__init__",
+    }
+
+
+def test_private_members_are_read_only_by_their_owners_and_torch_internals():
+    named_tuple_api = {"_asdict", "_fields", "_replace"}
+    found = []
+    for path, tree in TREES.items():
+        if path.name == "torch_internals":
+            continue
+        found += [f"{path}: {name}" for name in imports(tree) if any(map(is_private, name))]
+        found += [
+            f"{path}: {ast.unparse(node)}"
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute) and is_private(node.attr)
+            if node.attr not in named_tuple_api
+            if ast.unparse(node.value) not in ("self", "cls", "aten", "kinds.aten")  # ops' names
+        ]
+    assert found == []

@@ -9,12 +9,12 @@ from trtcompile.profiles.pinning import optimization_profile
 
 if TYPE_CHECKING:
     from trtcompile.converters.registry import converter
-    from trtcompile.diagnostics.advisor import ProfileAdvisor
-    from trtcompile.diagnostics.profiler import profile
-    from trtcompile.frontend.backend import refresh
     from trtcompile.frontend.compile import compile
-    from trtcompile.frontend.huggingface import StaticCacheLM
-    from trtcompile.storage.saved import load, save
+    from trtcompile.frontend.dynamo import refresh
+    from trtcompile.integrations.huggingface import StaticCacheLM
+    from trtcompile.runtime.saving import load, save
+    from trtcompile.tools.advisor import ProfileAdvisor
+    from trtcompile.tools.profiler import profile
 
 __version__ = "0.1.0"
 
@@ -37,14 +37,14 @@ __all__ = [
 
 # Imported on first use, so that a program that only runs saved models never loads the compiler.
 _LAZY = {
-    "ProfileAdvisor": "diagnostics.advisor",
-    "StaticCacheLM": "frontend.huggingface",
+    "ProfileAdvisor": "tools.advisor",
+    "StaticCacheLM": "integrations.huggingface",
     "compile": "frontend.compile",
     "converter": "converters.registry",
-    "load": "storage.saved",
-    "profile": "diagnostics.profiler",
-    "refresh": "frontend.backend",
-    "save": "storage.saved",
+    "load": "runtime.saving",
+    "profile": "tools.profiler",
+    "refresh": "frontend.dynamo",
+    "save": "runtime.saving",
 }
 
 

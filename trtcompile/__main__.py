@@ -2,6 +2,6 @@
 
 import sys
 
-from trtcompile.cli import main
+from trtcompile.tools.cli import main
 
 sys.exit(main())

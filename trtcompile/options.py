@@ -12,17 +12,9 @@ from typing import Any, Literal
 import torch
 
 from trtcompile.errors import TrtCompileError
-from trtcompile.library import COMPUTE_CAPABILITIES, VERSION
+from trtcompile.torch_internals import OpOverload, OpOverloadPacket
 
 Verbosity = Literal["none", "layer_names_only", "detailed"]
-
-#: The options that the builder is given. Others reach a plan only through its network.
-BUILDER_OPTIONS = (
-    "workspace_size",
-    "optimization_level",
-    "profiling_verbosity",
-    "compute_capabilities",
-)
 
 #: The options that no engine depends on, which `load` also takes.
 RUNTIME_OPTIONS = frozenset(
@@ -62,7 +54,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
-        given = _without_aliases(given)
+        given = without_aliases(given)
         known = [field.name for field in dataclasses.fields(cls)]
         for key in given:
             if key not in known:
@@ -79,7 +71,7 @@ class Options:
             if (value := getattr(self, name)) is not None and not low <= value <= (high or value):
                 allowed = f"in {low}..{high}" if high else f"at least {low}"
                 raise TrtCompileError(f"Option {name} must be {allowed}, not {value}.")
-        object.__setattr__(self, "compute_capabilities", _targets(self.compute_capabilities))
+        object.__setattr__(self, "compute_capabilities", _gpu_names(self.compute_capabilities))
         names = frozenset(_op_name(op) for op in self.torch_executed_ops)
         object.__setattr__(self, "torch_executed_ops", names)
         if self.require_full_compilation and names:
@@ -98,7 +90,7 @@ def pop_inputs(given: dict[str, Any], inputs: Any) -> Any:
     return inputs if alias is None else alias
 
 
-def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+def without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     """Puts our options in place of Torch-TensorRT's."""
     options = dict(given)
     if (enabled := options.pop("enabled_precisions", None)) is not None:
@@ -163,16 +155,12 @@ def _describe(kind: Any) -> str:
     return names.get(origin or kind) or kind.__name__
 
 
-def _targets(given: Collection[Any]) -> tuple[str, ...]:
+def _gpu_names(given: Collection[Any]) -> tuple[str, ...]:
     for name in given:
-        if not isinstance(name, str) or name not in COMPUTE_CAPABILITIES:
-            known = ", ".join(map(repr, COMPUTE_CAPABILITIES)) or "only the GPU that it runs on"
+        if not isinstance(name, str):
             raise TrtCompileError(
-                f"compute_capabilities holds {name!r}, but {VERSION} builds for {known}. "
-                "Leave the option out for the default targets."
+                f"compute_capabilities holds {name!r}. Write each as a string, such as '8.6'."
             )
-    if "current" in given and (len(set(given)) > 1 or not torch.cuda.is_available()):
-        raise TrtCompileError("The compute capability 'current' needs a GPU, and must stand alone.")
     return tuple(sorted(set(given)))
 
 
@@ -183,7 +171,7 @@ def _op_name(op: Any) -> str:
         found = torch.ops
         for part in op.removeprefix("torch.ops.").replace("::", ".").split("."):
             found = getattr(found, part, None)
-    if not isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if not isinstance(found, OpOverload | OpOverloadPacket):
         raise TrtCompileError(
             f"torch_executed_ops holds {op!r}, which is not an operator. "
             "Write torch.ops.aten.add.Tensor, torch.ops.aten.add, or the name of either."

@@ -137,7 +137,7 @@ class TorchCaller : public Caller {
   void warn(const std::string& message) override {
     released_->with_gil([&] {
       nb::module_::import_("logging")
-          .attr("getLogger")("trtcompile.runtime.cpp")
+          .attr("getLogger")("trtcompile.runtime.executors.cpp")
           .attr("warning")(message);
     });
   }

@@ -106,7 +106,7 @@ class Engine::State {
     Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? &remember(call) : nullptr;
     if (seen && seen->replay) return replay(call, *seen->replay);
 
-    if (plan.is_worn(call.profile)) {
+    if (plan.is_due_for_renewal(call.profile)) {
       cuda::OutsideCapture outside_capture;
       workspace->fence.mark(call.stream);
       workspace->fence.synchronize();

@@ -36,7 +36,7 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
 }
 
 /// An integer that is not a shape tensor enters as the length of an empty tensor of this shape.
-Shape carrier_shape(const InputSpec& spec, int64_t value) {
+Shape int_input_shape(const InputSpec& spec, int64_t value) {
   int64_t lowest = 0;
   for (const ShapeRange& range : spec.ranges) lowest = std::min(lowest, range.min[0]);
   return {value - lowest, 0};
@@ -107,7 +107,7 @@ Context& LoadedPlan::context(int profile, Stream stream) {
   return contexts_.at(profile);
 }
 
-bool LoadedPlan::is_worn(int profile) const {
+bool LoadedPlan::is_due_for_renewal(int profile) const {
   const auto found = contexts_.find(profile);
   return found != contexts_.end() && found->second.shape_changes >= kMaxShapeChanges;
 }
@@ -127,7 +127,7 @@ std::vector<Shape> LoadedPlan::set_shapes(Context& context, const Input* inputs)
     if (binding.on_host) {
       context.handle.set_address(binding.name, &(integers_[index] = shape[0]));
     } else if (inputs[index].dtype == DType::kInteger) {
-      context.handle.set_input_shape(binding.name, carrier_shape(specs[index], shape[0]));
+      context.handle.set_input_shape(binding.name, int_input_shape(specs[index], shape[0]));
     } else {
       context.handle.set_input_shape(binding.name, shape);
     }

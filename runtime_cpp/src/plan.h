@@ -38,7 +38,7 @@ class LoadedPlan {
   /// `stream`, which must not be capturing.
   Context& context(int profile, Stream stream);
 
-  bool is_worn(int profile) const;
+  bool is_due_for_renewal(int profile) const;
   /// Replaces a context, and then frees old ones with no lease. The GPU must be done with them.
   void renew(int profile, Stream stream);
 

@@ -1,4 +1,4 @@
-"""Attention matches eager in both of its forms: fused in half types, and as matrix products."""
+"""Attention matches eager for one query and for several, with every kind of mask."""
 
 import pytest
 import torch

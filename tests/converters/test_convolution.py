@@ -70,7 +70,16 @@ def test_empty_batch_passes_through_the_native_layers():
 
 
 @pytest.mark.parametrize("rank", [1, 2])
-def test_a_one_pixel_image_does_not_spoil_later_calls(rank):
+def test_one_pixel_does_not_spoil_later_calls(rank):
     layer = (nn.Conv1d, nn.Conv2d)[rank - 1](2, 2, 3, padding=1)
     calls = [(torch.randn(1, 2, *sizes[:rank]),) for sizes in [(1, 1), (4, 4), (1, 3), (5, 1)]]
     check(layer, *calls, inputs=[ranged((1, 2, *[(1, 4, 8)] * rank))])
+
+
+@variants(torch.float16)
+def test_stride_with_dilation(dtype, dynamic):
+    layers = [
+        nn.Conv2d(4, 32, 3, stride, dilation, dilation, groups)
+        for stride, dilation, groups in [(2, 2, 1), (2, 3, 4), (3, 2, 1), ((1, 2), (2, 1), 2)]
+    ]
+    sweep(Each(layers).to(dtype), IMAGES, dtype=dtype, dynamic=dynamic)

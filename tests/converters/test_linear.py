@@ -61,7 +61,7 @@ def test_no_partial_sum_is_rounded_where_torch_forbids_it():
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
 
 
-def test_float32_is_not_tf32_unless_torch_allows_it():
+def test_float32_is_not_rounded_to_tf32():
     x = torch.eye(256) * (1 + 2**-16)
     fast = compile_model(torch.matmul, [x, x])
     assert fast(*on_device((x, torch.eye(256))))[0, 0].item() == 1 + 2**-16
@@ -74,7 +74,7 @@ def test_infinities_survive_a_float32_product():
     check(nn.Linear(2, 3), (x,))
 
 
-def test_an_output_that_another_layer_computes_too_is_written():
+def test_an_output_that_is_computed_twice_is_written():
     def model(a, b):
         return a.div(b, rounding_mode="trunc"), a * 2 + b, a % b, (b + 2 * a) * 3
 
@@ -83,7 +83,7 @@ def test_an_output_that_another_layer_computes_too_is_written():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("weight_dtype", [None, torch.int8], ids=str)
-def test_long_rows_in_pieces_with_one_copy_of_the_weights(dtype, weight_dtype):
+def test_split_k_with_one_copy_of_the_weights(dtype, weight_dtype):
     layer = nn.Linear(4096, 1024).to(dtype)
     layer.weight.data = torch.randint(-127, 128, (1024, 4096)).to(dtype) / 1024  # exact in int8
     layer.weight.data[:, 0] = 127 / 1024

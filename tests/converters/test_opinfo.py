@@ -1,6 +1,7 @@
 """Every entry of PyTorch's OpInfo database matches eager, in one engine or for a listed reason.
 
-TRTCOMPILE_OPINFO chooses the entries: `all`, a comma-separated list, or by default a seeded sample.
+TRTCOMPILE_OPINFO chooses the entries: `all`, the `listed` exceptions, names with commas, or by
+default a sample, which the number in TRTCOMPILE_OPINFO_SEED varies.
 TRTCOMPILE_OPINFO_DEPTH multiplies the number of samples for each.
 """
 
@@ -19,6 +20,7 @@ from torch.utils import _pytree as pytree
 import trtcompile
 
 DEPTH = int(os.environ.get("TRTCOMPILE_OPINFO_DEPTH", "1"))
+SEED = os.environ.get("TRTCOMPILE_OPINFO_SEED", "")
 UNUSED = torch.zeros(1, device=DEVICE)
 ENTRIES = {op.full_name.replace("nn.functional.", "F."): op for op in op_db if dtypes_of(op)}
 
@@ -28,7 +30,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def chosen():
     match os.environ.get("TRTCOMPILE_OPINFO"):
         case None:
-            return sorted(ENTRIES, key=lambda name: random.Random(name).random())[:30]
+            return sorted(ENTRIES, key=lambda name: random.Random(SEED + name).random())[:30]
+        case "listed":
+            return [name for name in ENTRIES if any(name in table for table in exceptions.OUTCOMES)]
         case "all":
             return list(ENTRIES)
         case names:
@@ -103,7 +107,7 @@ def run_dynamic(name, op):
     """Starts from the widest ranges, and narrows them while the op's trace does not hold there."""
     refusal = "no sample has an axis that may change"
     pool = take(draw(op, dtypes_of(op)[0]), 12)
-    thin = name not in exceptions.NEVER_THIN
+    thin = name not in exceptions.NEVER_SIZE_ONE
     for to_one, limit, count in ((thin, None, 2), (False, None, 2), (False, 1, 1)):
         count = 1 if name in exceptions.RANDOM else count * DEPTH
         pairs = ((sample, shrinkable(sample, to_one=to_one, limit=limit)) for sample in pool)
@@ -130,8 +134,11 @@ def cases(*excluded):
 
 def expect(outcome, allowed, name):
     kind, detail = outcome
-    listed = any(name in table for table in allowed.get(kind, ()))
-    assert kind == "engine" or listed, f"{kind}, for no listed reason: {detail}"
+    listed = [key for key, tables in allowed.items() if any(name in table for table in tables)]
+    if kind == "engine":
+        assert not listed, f"it runs wholly in an engine, but is listed as: {listed[0]}"
+    else:
+        assert kind in listed, f"{kind}, for no listed reason: {detail}"
 
 
 @pytest.mark.parametrize("name", cases())
@@ -146,7 +153,7 @@ def test_static(name, record_property):
         (apart if falls_back else samples).extend(take(draw(op, dtype), 1))
     outcome = run_static(name, samples) if samples else ("not exported", "no sample is dense")
     if apart:
-        run_static(name, apart)
+        assert run_static(name, apart)[0] == "fallback", "its integers are listed as falling back"
     record_property("outcome", outcome)
     allowed = {
         "fallback": [exceptions.FALLS_BACK],

@@ -133,3 +133,15 @@ def test_bytes_wrap_around(dtype):
 def test_a_wider_operand_of_bytes_wraps_as_in_eager():
     every = torch.arange(256).byte()
     check(lambda x, y: (x + 1) // y, (every, torch.tensor(300)))
+
+
+def test_each_constant_divisor_gets_its_own_verdict():
+    class Remainders(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.two, self.infinity = (torch.nn.Buffer(torch.tensor(x)) for x in (2.0, math.inf))
+
+        def forward(self, x):
+            return x.fmod(self.two).sin(), x.fmod(self.infinity)
+
+    check(Remainders(), (torch.randn(4) * 5,), fallbacks=1)

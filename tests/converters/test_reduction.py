@@ -1,10 +1,13 @@
 """Reductions, scans and sorts: NaNs, ties, empty and dynamic axes, and accumulation."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 from harness import check, ranged
+
+from trtcompile.reference.rules import RULES
 
 NAN, INF = math.nan, math.inf
 ROWS = torch.tensor(
@@ -38,9 +41,23 @@ def test_nans_sort_above_infinity(descending):
 
 
 @pytest.mark.parametrize("length", [7, 100, 3000])
-def test_a_stable_sort_keeps_the_order_of_equals(length):
+def test_a_stable_sort_keeps_the_order_of_equals(monkeypatch, length):
+    rule = RULES["TOPK"]
+
+    def last_of_equals_first(x, k, *, axes, **settings):
+        """Another order that TensorRT's documentation allows."""
+        axis = axes.bit_length() - 1
+        values, indices = rule.function(x.flip(axis), k, axes=axes, **settings)
+        return values, x.shape[axis] - 1 - indices
+
+    monkeypatch.setitem(RULES, "TOPK", dataclasses.replace(rule, function=last_of_equals_first))
+
     def model(x):
-        return x.sort(stable=True), x.float().sort(stable=True, descending=True)
+        return (
+            x.sort(stable=True),
+            (x / x).sort(stable=True, descending=True),
+            x.T.argsort(dim=0, stable=True),
+        )
 
     check(model, (torch.randint(3, (2, length)),))
 
@@ -80,7 +97,7 @@ def test_the_reduced_axis_may_be_dynamic():
     check(model, *calls, inputs=[ranged([2, (1, 4, 9)])])
 
 
-def test_a_total_after_a_reduction_over_a_short_axis():
+def test_a_total_after_a_short_reduction():
     check(
         lambda x, y: ((x - x.sum(1, keepdim=True)) * y).sum(), (torch.randn(2, 3), torch.rand(2, 3))
     )

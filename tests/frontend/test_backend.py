@@ -193,7 +193,7 @@ def test_a_failed_rebuild_leaves_the_earlier_engine_in_service(watch, monkeypatc
     model = Net()
     fast = lazy(model, dynamic=True, require_full_compilation=True)
     watch.check(fast, model, rows(3))
-    monkeypatch.setattr("trtcompile.frontend.backend.build.compile_declared", fail)
+    monkeypatch.setattr("trtcompile.frontend.dynamo.build.compile_declared", fail)
     with pytest.raises(TrtCompileError, match="no room"):
         fast(rows(100))
     watch.check(fast, model, rows(5))

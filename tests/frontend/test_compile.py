@@ -109,7 +109,9 @@ def test_the_result_is_independent_of_the_model():
         weight.data.zero_()
     assert_matches(fast, before, (torch.randn(3),))
     assert_matches(copy.deepcopy(fast), before, (torch.randn(3),))
-    assert [tuple(x.shape) for x in fast._program.code.buffers()] == [(1,)]  # no engine's weights
+    assert [tuple(x.shape) for x in fast.artifact.program.code.buffers()] == [
+        (1,)
+    ]  # no engine's weights
 
 
 def test_outputs_alias_what_they_alias_in_eager():

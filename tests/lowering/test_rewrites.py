@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import check, ranged
 from torch import nn
 
-from trtcompile.frontend import pipeline
+from trtcompile.compiler import pipeline
 
 aten = torch.ops.aten
 
@@ -16,8 +16,8 @@ aten = torch.ops.aten
 @pytest.fixture
 def rewritten(monkeypatch):
     """After a compilation, gives the calls of an op that the rewrites left."""
-    graphs, rewrite = [], pipeline.rewrite
-    monkeypatch.setattr(pipeline, "rewrite", lambda g, keep: (rewrite(g, keep), graphs.append(g)))
+    graphs, lower = [], pipeline.lower
+    monkeypatch.setattr(pipeline, "lower", lambda *args: graphs.append(lower(*args)) or graphs[-1])
     return lambda op: graphs[-1].find_nodes(op="call_function", target=op)
 
 
@@ -129,3 +129,11 @@ def test_a_mask_of_positions_that_always_holds_is_dropped(rewritten, shift, boun
     check(attend, (torch.randn(1, 2, 5, 8),), inputs=[ranged((1, 2, (2, 4, 9), 8))])
     (node,) = rewritten(aten.scaled_dot_product_attention.default)
     assert (node.args[3] is None) == dropped
+
+
+def test_one_query_head_is_still_broadcast():
+    def model(q, k, v):
+        keys, values = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+        return F.scaled_dot_product_attention(q, keys, values)
+
+    check(model, tuple(torch.randn(1, n, 5, 16) for n in (1, 2, 2)))

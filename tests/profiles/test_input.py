@@ -62,4 +62,4 @@ def test_inputs_must_agree(second, message):
 def test_an_input_without_profiles_keeps_its_range_in_each():
     inputs = [ranged((1, 4), ((2, 3, 4), 4)), Input(**WIDE)]
     (engine,) = compile_model(lambda a, b: torch.cat([a, b]), inputs).engines
-    assert engine._table.inputs[1].ranges == (((0, 2, 8), (4, 4, 4)),) * 2
+    assert engine.profile_table.inputs[1].ranges == (((0, 2, 8), (4, 4, 4)),) * 2

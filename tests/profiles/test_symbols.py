@@ -99,7 +99,7 @@ def test_every_engine_after_two_breaks_gets_every_profile():
     fast = check(model, *calls, inputs=inputs, engines=3, fallbacks=5)
     assert [engine.num_optimization_profiles for engine in fast.engines] == [2, 2, 2]
     assert [engine.active_profile_index for engine in fast.engines] == [1, 1, 1]
-    second, third = (engine._table.inputs for engine in fast.engines[1:])
+    second, third = (engine.profile_table.inputs for engine in fast.engines[1:])
     declared = {spec.ranges[1][0] for spec in second}
     assert declared >= {(32, 40, 64), (4, 7, 14), (4, 5, 8), (16, 30, 64)}
     assert [spec.dtype for spec in third] == [torch.float32, None, None]

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from trtcompile.library import LOGGER, TRT_DTYPES, checked, trt
 from trtcompile.reference.evaluator import Evaluator
+from trtcompile.target.library import checked, logger, trt, trt_dtype
 
 
 class HandBuilt:
     """Forwards `add_*` to a real network, and remembers example inputs and weights."""
 
     def __init__(self):
-        self.builder = trt.Builder(LOGGER)
+        self.builder = trt.Builder(logger())
         flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.network = self.builder.create_network(flags)
         self.inputs = {}
@@ -24,7 +24,7 @@ class HandBuilt:
         value, name = torch.as_tensor(value, dtype=dtype), f"input{len(self.inputs)}"
         self.inputs[name] = value
         shape = [-1 if axis in dynamic else size for axis, size in enumerate(value.shape)]
-        return self.network.add_input(name, TRT_DTYPES[value.dtype], shape)
+        return self.network.add_input(name, trt_dtype(value.dtype), shape)
 
     def constant(self, value, dtype=None):
         value = torch.as_tensor(value, dtype=dtype)
@@ -33,7 +33,7 @@ class HandBuilt:
         return layer.get_output(0)
 
     def borrow(self, value):
-        return trt.Weights(TRT_DTYPES[value.dtype], value.data_ptr(), value.numel())
+        return trt.Weights(trt_dtype(value.dtype), value.data_ptr(), value.numel())
 
     def evaluator(self, *layers):
         with checked("mark the outputs"):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from trtcompile.errors import TensorRTError
-from trtcompile.library import trt
+from trtcompile.target.library import trt
 
 
 @pytest.mark.parametrize(

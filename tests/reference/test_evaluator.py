@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from trtcompile.errors import TensorRTError, TrtCompileError
-from trtcompile.library import trt
 from trtcompile.reference.rules import RULES
+from trtcompile.target.library import trt
 
 Op = trt.ElementWiseOperation
 

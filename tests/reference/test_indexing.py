@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trtcompile.errors import TensorRTError
-from trtcompile.library import trt
+from trtcompile.target.library import trt
 
 TABLE = [[1, 2, 3], [4, 5, 6]]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trtcompile.errors import TensorRTError
-from trtcompile.library import trt
+from trtcompile.target.library import trt
 
 
 @pytest.mark.parametrize(("placeholder", "expected"), [(True, (3, 4, 0)), (False, (0, 4, 0))])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import compile_model, on_device
 from torch import nn
 
-from trtcompile.network import accuracy
+from trtcompile.target.target import IGNORE_VARIABLE
 
 
 def run(model, *args):
@@ -28,7 +28,7 @@ def error(actual, exact):
     ids=["linear", "convolution", "transposed", "depthwise"],
 )
 def test_float32_factors_that_are_not_split_become_tf32(monkeypatch, layer, shape, rounds):
-    monkeypatch.setattr(accuracy, "needs_splitting", lambda *_: False)
+    monkeypatch.setenv(IGNORE_VARIABLE, "TF32_ROUNDING")
     model, value = layer(), 1 + 2**-10 - 2**-13
     nn.init.zeros_(model.weight).data.view(-1)[0] = 1
     assert run(model, torch.full(shape, value)).max() == (1 + 2**-10 if rounds else value)

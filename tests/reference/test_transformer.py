@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from trtcompile.errors import TensorRTError, TrtCompileError
-from trtcompile.library import trt
+from trtcompile.target.library import trt
 
 
 def attend(net, query, key, value, causal="NONE"):

@@ -12,21 +12,21 @@ from torch._subclasses import FakeTensorMode
 
 import trtcompile
 from trtcompile.errors import TrtCompileError
-from trtcompile.library import TRT_DTYPES
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
-from trtcompile.runtime import cpp
+from trtcompile.runtime.executors import cpp
+from trtcompile.target.library import DTYPES
 
 SOURCE = Path(__file__).parents[2] / "runtime_cpp"
 
 
 def test_the_extension_loads_tensorrt_without_a_driver():
-    assert cpp.obstacle() is None
+    assert cpp.why_unusable() is None
 
 
 def test_a_missing_extension_is_an_obstacle(monkeypatch):
     monkeypatch.setattr(cpp, "_extension", lambda: importlib.import_module("trtcompile._absent"))
-    assert "was not built" in cpp.obstacle.__wrapped__()
+    assert "was not built" in cpp.why_unusable.__wrapped__()
 
 
 @st.composite
@@ -37,7 +37,7 @@ def calls(draw):
     bounds = st.lists(st.integers(0, 5), min_size=3, max_size=3).map(lambda x: Range(*sorted(x)))
     varying = st.lists(bounds, min_size=profiles, max_size=profiles)
     fixed = st.integers(0, 3).map(lambda size: [Range(size, size, size)] * profiles)
-    dtypes = st.sampled_from([*TRT_DTYPES, None])
+    dtypes = st.sampled_from([*DTYPES, None])
     slips = st.sampled_from([None] * 12 + ["size", "size", "size", "rank", "dtype", "missing"])
 
     specs, values = [], []
@@ -60,8 +60,8 @@ def calls(draw):
 def outcome(select, *arguments):
     try:
         return select(*arguments)
-    except TrtCompileError:
-        return "refused"
+    except TrtCompileError as error:
+        return type(error)
 
 
 @settings(max_examples=400)

@@ -1,5 +1,6 @@
 """CUDA graphs, ours and the caller's, replay rightly in any order and outlive what they use."""
 
+import ctypes
 import gc
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from contract import (
     build,
     check,
     during_captures,
-    every_runtime,
     gpu,
     gpu_runtimes,
     models,
@@ -24,14 +24,15 @@ from contract import (
     rows,
     shared,
 )
+from harness import compile_model, ranged
 
 import trtcompile
 from trtcompile.errors import TensorRTError
-from trtcompile.library import LOGGER, trt
-from trtcompile.runtime.plan import MAX_SHAPE_CHANGES
+from trtcompile.runtime.executors.plan import MAX_SHAPE_CHANGES
+from trtcompile.target.target import IGNORE_VARIABLE
 
 
-@every_runtime
+@gpu_runtimes
 @pytest.mark.parametrize("kind", [SizeAsData, Split])
 def test_graphs_of_one_context_replay_in_any_order(runtime, kind):
     model, fast = shared(kind, runtime)
@@ -41,9 +42,11 @@ def test_graphs_of_one_context_replay_in_any_order(runtime, kind):
         check(model, fast, rows(count, runtime), f"step {step}")
 
 
-@pytest.mark.parametrize("runtimes", [("python", "cpp"), ("cpp", "python")], ids="-".join)
+@pytest.mark.parametrize(
+    "runtimes", [("python", "python"), ("python", "cpp"), ("cpp", "python")], ids="-".join
+)
 @gpu
-def test_the_graphs_of_one_engine_leave_the_constants_of_another_intact(runtimes):
+def test_graphs_leave_other_engines_intact(runtimes):
     """With ints as shape tensors, these calls write a number of rows over the other's 2.0."""
     twins = [(*build(Split, runtime), runtime) for runtime in runtimes]
     for model, fast, runtime in twins:
@@ -56,33 +59,12 @@ def test_the_graphs_of_one_engine_leave_the_constants_of_another_intact(runtimes
         repeat(model, fast, 4, runtime)
 
 
-def with_shape_tensor(engine):
-    """A plan with the same bindings as Split's second engine, whose int is a shape tensor."""
-    (row, count), builder = engine._table.inputs, trt.Builder(LOGGER)
-    net = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    vector = net.add_shuffle(net.add_input(row.name, trt.float32, (8,)))
-    length = net.add_shuffle(net.add_input(count.name, trt.int64, ()))
-    vector.reshape_dims, length.reshape_dims = (1, 8), (1,)
-    width = net.add_constant((1,), eight := torch.tensor([8]).numpy())
-    shape = net.add_concatenation([length.get_output(0), width.get_output(0)])
-    repeated = net.add_slice(vector.get_output(0), (0, 0), (1, *eight), (0, 1))
-    repeated.set_input(2, shape.get_output(0))
-    output = net.add_elementwise(*[repeated.get_output(0)] * 2, trt.ElementWiseOperation.SUM)
-    output.get_output(0).name = engine._spec.outputs[0].name
-    net.mark_output(output.get_output(0))
-    config = builder.create_builder_config()
-    for (sizes,) in count.ranges:
-        profile = builder.create_optimization_profile()
-        profile.set_shape_input(count.name, *([size] for size in sizes))
-        config.add_optimization_profile(profile)
-    return bytes(builder.build_serialized_network(net, config))
-
-
 @gpu_runtimes
-def test_a_plan_with_a_shape_tensor_input_runs_but_is_never_captured(runtime):
-    model, fast = build(Split, runtime)
+def test_a_plan_with_a_shape_tensor_input_runs_but_is_never_captured(runtime, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv(IGNORE_VARIABLE, "SHAPE_TENSOR_USE_AFTER_FREE")
+        model, fast = build(Split, runtime, verify=False)
     engine = fast.engines[1]
-    engine.plan = with_shape_tensor(engine)
     for count in (5, 9, 2, 5):
         repeat(model, fast, count, runtime)
     row = rows(1, runtime)[0]
@@ -137,6 +119,28 @@ def test_graphs_outlive_the_renewal_of_their_context(runtime, kind):
     x.copy_(rows(16, runtime))
     graph.replay()
     assert torch.equal(output, model(x))
+
+
+@gpu_runtimes
+def test_changing_shapes_does_not_leak(runtime):
+    def allocated():
+        """The bytes that malloc has handed out, as `mallinfo2` gives them."""
+        mallinfo = ctypes.CDLL(None).mallinfo2
+        mallinfo.restype = type(
+            "Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_size_t * 10)]}
+        )
+        return mallinfo().n[7]
+
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    model = torch.nn.Sequential(*[layer] * 4).half().eval()
+    inputs = [ranged((2, (2, 8, 16), 64), dtype=torch.half)]
+    fast = compile_model(model, inputs, runtime=runtime, cuda_graphs=False, verify=False)
+    calls, marks = [torch.randn(2, n, 64, device="cuda").half() for n in (8, 16)], []
+    for _ in range(6):
+        for change in range(MAX_SHAPE_CHANGES):
+            fast(calls[change % 2])
+        marks.append(allocated())
+    assert marks[-1] - marks[1] < 2 << 20
 
 
 @gpu_runtimes

@@ -80,7 +80,7 @@ def test_a_damaged_plan_is_refused_until_it_is_replaced(runtime):
 @every_runtime
 def test_an_int_input(runtime):
     engine = shared(Split, runtime)[1].engines[1]
-    is_tensor = [spec.dtype is not None for spec in engine._table.inputs]
+    is_tensor = [spec.dtype is not None for spec in engine.profile_table.inputs]
     assert sorted(is_tensor) == [False, True]
 
     def call(row, count):

@@ -4,16 +4,17 @@ import math
 
 import torch
 
+from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count
 from trtcompile.converters.registry import Result, aten, converter
-from trtcompile.converters.rows import Pieces, as_sums, by_row_count
 from trtcompile.errors import Unsupported
 from trtcompile.network.size import always_at_most, splits_at_one
-from trtcompile.network.tensor import Tensor, iota, replace, where
+from trtcompile.network.tensor import HALF_TYPES, Tensor, iota, replace, where
+from trtcompile.target.quirks import Quirk
 
 #: The most scores that are computed in float32, in case TensorRT keeps them in memory.
 _MAX_SCORES = 1 << 26
-#: Into how many parts the keys are divided for a single query.
-_PIECES = 8
+#: For a single query, the matmul with the values is split along the keys into this many parts.
+_SPLIT_K_PARTS = 8
 
 
 @converter(aten.scaled_dot_product_attention)
@@ -42,30 +43,35 @@ def attention(
     def masked(scores: Tensor) -> Tensor:
         if mask is None:
             return scores
-        # One form has all of the rows and the other none, so either starts at the first.
+        # `by_row_count` builds a one-row and a many-row branch. In any profile one gets every
+        # query and the other gets none, so both can slice the mask from row 0.
         part = mask.with_rank(2)
         part = part if part.shape[-2] != rows else part.narrow(-2, 0, scores.shape[-2])
         return where(part, scores, -math.inf) if mask.dtype == torch.bool else scores + part
 
     def for_one(row: Tensor) -> Tensor:
-        weights = masked(as_sums(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
+        weights = masked(as_reduction(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
         *batch, count, length = weights.shape
         if values is not value:  # the heads that share values become rows of one product
             heads = value.shape[-3]
             weights = weights.reshape((*batch[:-1], heads, batch[-1] // heads * count, length))
-        pieces = Pieces(weights, _PIECES)
-        result = pieces.total(pieces.cut(weights) @ pieces.cut(value, -2))
+        parts = SplitK("attention.split_k", weights, _SPLIT_K_PARTS)
+        result = parts.total(parts.split(weights) @ parts.split(value, -2))
         return result.to(out.dtype).reshape(replace(out.shape, len(out.shape) - 2, count))
 
     def for_several(queries: Tensor) -> Tensor:
-        """TensorRT makes one kernel of these, which unlike its attention layer sums in float32."""
+        """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
         scores = queries.matmul(keys, transpose=True)
         is_prefill = splits_at_one(rows) and out.dtype == torch.float16
-        if is_prefill and always_at_most(scores.numel(), _MAX_SCORES):
-            scores = scores.precise()  # selects a kernel that is faster for a mostly masked cache
+        fits = always_at_most(scores.numel(), _MAX_SCORES)
+        pays = is_prefill and fits and out.net.target.has(Quirk.SLOW_MASKED_PREFILL)
+        if out.dtype in HALF_TYPES and out.net.takes(
+            "attention.scores", "float32", by_default=pays
+        ):
+            scores = scores.precise()
         return masked(scores).softmax(-1).to(out.dtype) @ values
 
-    result = by_row_count(query, for_one, for_several)
+    result = by_row_count("attention.one_query", query, for_one, for_several)
     if mask is not None and not is_causal:
         # A query that may see no key gives zeros, where softmax alone would give NaN.
         visible = mask if mask.dtype == torch.bool else mask != -math.inf

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from trtcompile.converters.padding import constant_pad, padded_to
+from trtcompile.converters.forms import space_to_depth
+from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
-from trtcompile.network import accuracy
-from trtcompile.network.fusion import unfused
-from trtcompile.network.size import Dim, ceil_div, larger
+from trtcompile.network.size import Dim, larger
 from trtcompile.network.tensor import Tensor, concat, replace
+from trtcompile.network.workarounds import accumulation
+from trtcompile.network.workarounds.races import unfused
+from trtcompile.target.library import (
+    trt,
+)
+from trtcompile.target.quirks import Quirk
 
 Ints = Sequence[int]
 
@@ -58,13 +61,16 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
-    x, shape = _with_two_pixels(x, out.shape, stride) if max(reach) else (x, out.shape)
+    target, shape = x.net.target, out.shape
+    if max(reach) and target.has(Quirk.ONE_PIXEL_KERNEL):
+        x, shape = _with_two_pixels(x, shape, stride)
     operands, steps = ("convolution_nd", x, weight, bias, groups), [1] * x.ndim
-    if _is_strided_stem(x, weight, stride, dilation, groups):
-        y = _stem(x, weight, bias, stride[0], before, shape)
-    elif max(stride) == 1 or max(dilation) == 1:
+    if space_to_depth.is_taken(x, weight, stride, dilation, groups):
+        blocks, kernel = space_to_depth.rearranged(x, weight, stride[0], before, shape)
+        y = _layer("convolution_nd", blocks, kernel, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
+    elif min(max(stride), max(dilation)) == 1 or not target.has(Quirk.STRIDED_DILATED_CONVOLUTION):
         y = _layer(*operands, stride, dilation, before, after, shape)
-    else:  # TensorRT-RTX 1.6 builds stride together with dilation, but lists it as a known issue
+    else:  # convolve with stride 1, and slice
         axes = zip(x.shape[-rank:], before, after, reach, strict=True)
         dense = (*shape[:-rank], *(size + a + b - total for size, a, b, total in axes))
         y, steps[-rank:] = _layer(*operands, [1] * rank, dilation, before, after, dense), stride
@@ -103,18 +109,16 @@ def conv_transpose(
     stride, before, extra, dilation = (
         per_axis(values, rank) for values in (stride, padding, output_padding, dilation)
     )
-    if max(dilation) > 1:  # TensorRT-RTX 1.6 cannot build dilation together with stride
-        weight = _dilated(weight, dilation)
-    if x.dtype == torch.bfloat16:  # nor this type
+    if max(dilation) > 1 and x.net.target.has(Quirk.STRIDED_DILATED_DECONVOLUTION):
+        weight, dilation = _dilated(weight, dilation), [1] * rank
+    if x.dtype == torch.bfloat16 and x.net.target.has(Quirk.BFLOAT16_DECONVOLUTION):
         x = x.precise()
     # Output padding takes back what padding crops. TensorRT cannot go beyond that, so zeros do.
     after = [max(crop - more, 0) for crop, more in zip(before, extra, strict=True)]
     axes = zip(out.shape[-rank:], before, extra, strict=True)
     shape = (*out.shape[:-rank], *(size - max(more - crop, 0) for size, crop, more in axes))
     early, late = (bias, None) if shape == out.shape else (None, bias)
-    y = _layer(
-        "deconvolution_nd", x, weight, early, groups, stride, [1] * rank, before, after, shape
-    )
+    y = _layer("deconvolution_nd", x, weight, early, groups, stride, dilation, before, after, shape)
     return _biased(padded_to(y, out.shape, 0), late, rank).to(out.dtype)
 
 
@@ -158,8 +162,8 @@ def _layer(
         shape=(x.shape[0], *shape[-rank - 1 :], *one),
     )
     y, varies = y.reshape(shape), not all(isinstance(size, int) for size in shape)
-    # TensorRT-RTX 1.6 has no kernel for a fused transposed layer at some dynamic sizes.
-    y = unfused(y) if kind == "deconvolution_nd" and varies else y
+    if kind == "deconvolution_nd" and varies and x.net.target.has(Quirk.FUSED_DECONVOLUTION):
+        y = unfused(y)
     return _biased(y, None if fused else bias, rank)
 
 
@@ -167,10 +171,10 @@ def _exact_factors(kind: str, x: Tensor, kernel: Tensor, groups: int) -> tuple[T
     """With three times the channels, if a float32 layer would otherwise round them to TF32."""
     plain = kind == "convolution_nd"
     depthwise = plain and x.ndim == 4 and 1 < groups == x.shape[1] == kernel.shape[0]
-    setting = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    if depthwise or not accuracy.needs_splitting(x, setting):  # those kernels use no TF32
+    allows_tf32 = x.net.target.precision.tf32_convolution
+    if depthwise or not accumulation.needs_splitting(x, allows_tf32):  # depthwise uses no TF32
         return x, kernel
-    images, kernels = zip(*accuracy.split_factors(x, kernel), strict=True)
+    images, kernels = zip(*accumulation.split_factors(x, kernel), strict=True)
     joined = concat(kernels, 1) if plain else _join_groups(kernels, 0, groups)
     return _join_groups(images, 1, groups), joined
 
@@ -183,43 +187,6 @@ def _join_groups(parts: Sequence[Tensor], axis: int, groups: int) -> Tensor:
     grouped = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
     joined = concat([part.reshape(grouped) for part in parts], axis + 1)
     return joined.reshape(replace(shape, axis, shape[axis] * len(parts)))
-
-
-def _is_strided_stem(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> bool:
-    plain = x.ndim == weight.ndim == 4 and groups == 1 and max(dilation) == 1
-    few = plain and x.shape[1] in range(1, 5) and weight.value is not None
-    return few and 1 < stride[0] == stride[1] <= min(map(int, weight.shape[2:]))
-
-
-def _stem(
-    x: Tensor, weight: Tensor, bias: Tensor | None, step: int, before: Ints, shape: Sequence[Dim]
-) -> Tensor:
-    """Turns each step x step block of pixels into channels, and convolves those with stride 1.
-
-    Tensor cores are nearly idle on three channels: ResNet-50's first layer took 30% of its time.
-    """
-    assert weight.value is not None
-    batch, channels, *extents = x.shape
-    taps = [int(ceil_div(size, step)) for size in weight.shape[2:]]
-    rows, columns = (size + count - 1 for size, count in zip(shape[2:], taps, strict=True))
-    x = constant_pad(
-        x,
-        [
-            before[1],
-            columns * step - extents[1] - before[1],
-            before[0],
-            rows * step - extents[0] - before[0],
-        ],
-        0,
-    )
-    blocks = x.reshape((batch, channels, rows, step, columns, step)).permute((0, 1, 3, 5, 2, 4))
-    blocks = blocks.reshape((batch, channels * step * step, rows, columns))
-    height, width = weight.value.shape[2:]
-    kernel = F.pad(weight.value, (0, taps[1] * step - width, 0, taps[0] * step - height))
-    kernel = F.pixel_unshuffle(kernel, step)
-    spare = (0, 0, 0, 0, 0, -kernel.shape[1] % 8)  # the fast kernels read 8 channels at a time
-    blocks, weight = constant_pad(blocks, spare), x.net.constant(F.pad(kernel, spare))
-    return _layer("convolution_nd", blocks, weight, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
 
 
 def _biased(y: Tensor, bias: Tensor | None, rank: int) -> Tensor:

@@ -8,9 +8,11 @@ import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
 from trtcompile.network.size import Dim
 from trtcompile.network.tensor import Tensor, where
+from trtcompile.target.library import (
+    trt,
+)
 
 Indices = Sequence[Tensor | None]
 

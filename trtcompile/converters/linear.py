@@ -4,35 +4,40 @@ import math
 
 import torch
 
+from trtcompile.artifact import ops
+from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count, computed_once
 from trtcompile.converters.registry import Result, aten, converter
-from trtcompile.converters.rows import Pieces, as_sums, by_row_count, computed_once
-from trtcompile.library import TRT_DTYPES
 from trtcompile.network.size import always_at_most, splits_at_one
 from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor
-from trtcompile.runtime import ops
+from trtcompile.target.library import trt_dtype
+from trtcompile.target.quirks import Quirk
 
-#: What one int8 level is worth before rescaling: small, so that float16 sums do not overflow.
-_LEVEL = 2.0**-10
-#: From this length on, a kernel to compute a row once costs less than it saves.
-_LONG_ROW = 4096
-#: Up to this many rows of at least this length, a product is faster in this many pieces.
-_FEW_ROWS, _MIN_CUT_LENGTH, _PIECES = 512, 1536, 4
+#: What one int8 step is dequantized to: small, so that float16 sums do not overflow.
+_INT8_STEP = 2.0**-10
+#: From this many input features on, a fusion barrier before one row costs less than it saves.
+_BARRIER_MIN_FEATURES = 4096
+#: Split-K pays for up to this many rows of at least this many features, in this many parts.
+_SPLIT_K_MAX_ROWS, _SPLIT_K_MIN_FEATURES, _SPLIT_K_PARTS = 512, 1536, 4
 
 
 @converter(aten.linear)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result) -> Tensor:
-    x, weight = _rows(x), weight.with_rank(2)
-    pieces = _pieces(x, weight)
-    weight = pieces.cut(weight)  # for both forms alike, or the plan would hold it twice
+    net, weight = x.net, weight.with_rank(2)
+    saves_copies = net.target.has(Quirk.WEIGHTS_PER_PROFILE)
+    if x.ndim > 2 and not net.takes("linear.rank", "flattened", by_default=saves_copies):
+        return _biased(x.matmul(weight, transpose=True), bias, out)
+    x = _flattened(x)
+    parts = _split_k(x, weight)
+    weight = parts.split(weight)  # for both branches alike, or the plan would hold it twice
 
-    def sums(row: Tensor) -> Tensor:
-        row = computed_once(row) if always_at_most(_LONG_ROW, row.shape[1]) else row
-        return pieces.total(as_sums(pieces.cut(row), weight)).to(x.dtype)
+    def one_row(row: Tensor) -> Tensor:
+        row = computed_once(row, pays=always_at_most(_BARRIER_MIN_FEATURES, row.shape[1]))
+        return parts.total(as_reduction(parts.split(row), weight)).to(x.dtype)
 
-    def product(rows: Tensor) -> Tensor:
-        return pieces.total(pieces.cut(rows).matmul(weight, transpose=True)).to(x.dtype)
+    def several_rows(rows: Tensor) -> Tensor:
+        return parts.total(parts.split(rows).matmul(weight, transpose=True)).to(x.dtype)
 
-    result = by_row_count(x, sums, product) if x.dtype in HALF_TYPES else product(x)
+    result = by_row_count("linear.one_row", x, one_row, several_rows, pays=x.dtype in HALF_TYPES)
     return _biased(result, bias, out)
 
 
@@ -40,27 +45,34 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
 def quantized_linear(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, *, out: Result
 ) -> Tensor:
-    """The levels are exact in any type, so the scale comes last and their conversion fuses."""
-    net, x = x.net, _rows(x)
-    pieces = _pieces(x, weight)
-    weight = pieces.cut(weight)
-    levels = net.layer("constant", weight.shape, weight.value)
+    """int8 values convert to float exactly.
 
-    def restored(dtype: torch.dtype) -> Tensor:
-        return net.layer("dequantize", levels, net.tensor(_LEVEL, dtype), TRT_DTYPES[dtype])
+    So this dequantizes by a fixed power of two, which TensorRT fuses into the matmul, and applies
+    each row's own scale to the result.
+    """
+    net, x = x.net, _flattened(x)
+    parts = _split_k(x, weight)
+    weight = parts.split(weight)
+    stored = net.layer("constant", weight.shape, weight.value)
 
-    def sums(row: Tensor) -> Tensor:
-        return pieces.total(as_sums(pieces.cut(computed_once(row)), restored(torch.float32)))
+    def dequantized(dtype: torch.dtype) -> Tensor:
+        return net.layer("dequantize", stored, net.tensor(_INT8_STEP, dtype), trt_dtype(dtype))
 
-    def product(rows: Tensor) -> Tensor:
-        if splits_at_one(x.shape[0]):  # the other way round would store the levels again
-            parts = restored(x.dtype).matmul(pieces.cut(rows), transpose=True).transpose(-1, -2)
+    def one_row(row: Tensor) -> Tensor:
+        row = parts.split(computed_once(row))
+        return parts.total(as_reduction(row, dequantized(torch.float32)))
+
+    def several_rows(rows: Tensor) -> Tensor:
+        saves_a_copy = splits_at_one(x.shape[0]) and net.target.has(Quirk.WEIGHTS_PER_PROFILE)
+        if net.takes("linear.int8_operands", "weights_first", by_default=saves_a_copy):
+            swapped = dequantized(x.dtype).matmul(parts.split(rows), transpose=True)
+            products = swapped.transpose(-1, -2)
         else:
-            parts = pieces.cut(rows).matmul(restored(x.dtype), transpose=True)
-        return pieces.total(parts).precise()
+            products = parts.split(rows).matmul(dequantized(x.dtype), transpose=True)
+        return parts.total(products).precise()
 
-    rescaled = by_row_count(x, sums, product) * (scale.precise() / _LEVEL)
-    return _biased(rescaled.to(x.dtype), bias, out)
+    result = by_row_count("linear.one_row", x, one_row, several_rows)
+    return _biased((result * (scale.precise() / _INT8_STEP)).to(x.dtype), bias, out)
 
 
 @converter(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
@@ -74,17 +86,17 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
-def _rows(x: Tensor) -> Tensor:
-    """At a rank above 2, TensorRT-RTX 1.6 stores a product's weights once for each profile."""
+def _flattened(x: Tensor) -> Tensor:
     return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _pieces(x: Tensor, weight: Tensor) -> Pieces:
-    """With few results, each a long sum, TensorRT-RTX 1.6 leaves most of the GPU idle."""
-    rows, length = x.shape
-    few = rows != 1 and always_at_most(rows, _FEW_ROWS) and always_at_most(weight.shape[0], length)
-    pays = few and always_at_most(_MIN_CUT_LENGTH, length) and weight.value is not None
-    return Pieces(x, _PIECES if pays else 1)
+def _split_k(x: Tensor, weight: Tensor) -> SplitK:
+    rows, features = x.shape
+    few_rows = rows != 1 and always_at_most(rows, _SPLIT_K_MAX_ROWS)
+    few_outputs = few_rows and always_at_most(weight.shape[0], features)
+    is_long = always_at_most(_SPLIT_K_MIN_FEATURES, features)
+    pays = few_outputs and is_long and weight.value is not None
+    return SplitK("linear.split_k", x, _SPLIT_K_PARTS, pays)
 
 
 def _biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:
@@ -92,7 +104,9 @@ def _biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:
         return rows.reshape(out.shape)
     if bias.ndim > 1:
         return rows.reshape(out.shape) + bias
-    # The sum is the same in float32, but TensorRT-RTX 1.6 then leaves it in the product's kernel
-    # and copies less. With a varying number of rows it would instead stop fusing the activation.
-    widened = rows.precise() if isinstance(rows.shape[0], int) else rows
-    return (widened + bias.to(widened.dtype)).to(out.dtype).reshape(out.shape)
+    # Added in float32, the bias stays in the matmul's kernel. But with a varying number of rows,
+    # TensorRT-RTX then stops fusing the activation that follows.
+    pays = isinstance(rows.shape[0], int) and out.net.target.has(Quirk.UNFUSED_HALF_BIAS)
+    if rows.dtype in HALF_TYPES and out.net.takes("linear.bias", "float32", by_default=pays):
+        rows = rows.precise()
+    return (rows + bias.to(rows.dtype)).to(out.dtype).reshape(out.shape)

@@ -13,9 +13,12 @@ from trtcompile.converters.pointwise import maximum
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import Windows, adaptive, joined, lowest, per_axis, sliding
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
 from trtcompile.network.size import Dim, larger
 from trtcompile.network.tensor import Tensor, iota, where
+from trtcompile.target.library import (
+    trt,
+)
+from trtcompile.target.quirks import Quirk
 
 Ints = Sequence[int]
 
@@ -40,20 +43,22 @@ class _Pool:
         self.overhang = [larger((m - 1) * s + k - n - 2 * p, 0) for n, m, k, s, p in self.axes]
 
     def means(self, x: Tensor) -> Tensor:
-        """With the padding: TensorRT-RTX 1.6 takes two layers that differ in that for the same."""
-        return self._layer(x, "AVERAGE", 0, average_count_excludes_padding=False)
+        """Counts the padding."""
+        return self.layer(x, "AVERAGE", 0, average_count_excludes_padding=False)
 
     def maxima(self, x: Tensor) -> Tensor:
-        """TensorRT's layer skips a NaN. Comparing slices does not, and for few is as fast."""
-        if math.prod(self.kernel) > _FEW_TAPS:  # a mean of magnitudes is NaN only if one of them is
-            return where(self.means(abs(x)).isnan(), math.nan, self._layer(x, "MAX", -math.inf))
+        """TensorRT's layer skips a NaN. Comparing slices keeps it, at no cost in a small window."""
+        pays = math.prod(self.kernel) <= _FEW_TAPS and x.net.target.has(Quirk.SLOW_NAN_SAFE_POOL)
+        if not x.net.takes("max_pool", "slices", by_default=pays):
+            # A mean of magnitudes is NaN only if one of them is.
+            return where(self.means(abs(x)).isnan(), math.nan, self.layer(x, "MAX", -math.inf))
         margins = reversed(list(zip(self.padding, self.overhang, strict=True)))
         x = constant_pad(x, [n for pad, more in margins for n in (pad, pad + more)], -math.inf)
         for axis, (_, count, length, step, _) in enumerate(self.axes, -len(self.axes)):
             x = reduce(maximum, [x.narrow(axis, tap, count, step) for tap in range(length)])
         return x
 
-    def _layer(self, x: Tensor, kind: str, beyond: float, **attributes: Any) -> Tensor:
+    def layer(self, x: Tensor, kind: str, beyond: float, **attributes: Any) -> Tensor:
         """TensorRT's layer, whose own rounding up would keep a last window that torch drops."""
         rank = len(self.kernel)
         sizes = [size + more for size, more in zip(x.shape[-rank:], self.overhang, strict=True)]
@@ -140,10 +145,14 @@ def avg_pool(
     if not x.dtype.is_floating_point:
         raise Unsupported("TensorRT averages only floating-point tensors")
     pool = _Pool(rank, x, out, kernel, stride, padding)
+    is_whole = all(more == 0 for more in pool.overhang)
+    skips_padding = is_whole and not count_include_pad and divisor_override is None
+    if skips_padding and not x.net.target.has(Quirk.MERGED_AVERAGE_POOLS):
+        return pool.layer(x, "AVERAGE", 0, average_count_excludes_padding=True)
     means = pool.means(x)
     if divisor_override is not None:
         return (means.precise() * (math.prod(pool.kernel) / divisor_override)).to(x.dtype)
-    if all(more == 0 for more in pool.overhang) and (count_include_pad or not any(pool.padding)):
+    if is_whole and (count_include_pad or not any(pool.padding)):
         return means
     means = means.precise()
     for axis, (size, count, length, step, before) in enumerate(pool.axes, x.ndim - rank):

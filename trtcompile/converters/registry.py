@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.network.network import Network
 from trtcompile.network.size import Dim, Size
 from trtcompile.network.tensor import HALF_TYPES, Tensor
+from trtcompile.torch_internals import OpOverload, OpOverloadPacket, schema
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -77,10 +77,14 @@ def _overloads(op: Any) -> list[OpOverload]:
             f"converter() takes operators such as torch.ops.aten.add.Tensor, not {op!r}."
         )
     every = (getattr(op, name) for name in op.overloads())
-    return [overload for overload in every if _is_functional(overload._schema)]
+    return [overload for overload in every if _is_functional(schema(overload))]
 
 
-def _is_functional(schema: Any) -> bool:
+def _is_functional(declared: torch.FunctionSchema) -> bool:
     """Leaves out the `out=` variants, and TorchScript's overloads for plain numbers and lists."""
-    gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    return gives_tensors and not schema.is_mutable
+    gives_tensors = any(_holds_tensors(result.type) for result in declared.returns)
+    return gives_tensors and not declared.is_mutable
+
+
+def _holds_tensors(kind: Any) -> bool:
+    return isinstance(kind, torch.TensorType) or any(map(_holds_tensors, kind.containedTypes()))

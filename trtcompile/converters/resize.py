@@ -11,9 +11,12 @@ from trtcompile.converters.indexing import gather
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.shape import select
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
 from trtcompile.network.size import Dim, agree, ceil_div, larger
 from trtcompile.network.tensor import Tensor, iota, where
+from trtcompile.target.library import (
+    trt,
+)
+from trtcompile.target.quirks import Quirk
 
 
 class _Axis(NamedTuple):
@@ -81,8 +84,18 @@ def nearest_exact(*args: Any, out: Result) -> Tensor:
 
 @converter(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Tensor, size: Any, align_corners: bool, *scales: Any, out: Result) -> Tensor:
-    # TensorRT-RTX 1.6's own linear resizing gives wrong results on the GPU.
-    return _interpolate(x, _resized(x, scales, out), align_corners, 1, _triangle)
+    axes = _resized(x, scales, out)
+    if x.net.target.has(Quirk.LINEAR_RESIZE) or any(axis.factor for axis in axes):
+        return _interpolate(x, axes, align_corners, 1, _triangle)
+    mapping = "ALIGN_CORNERS" if align_corners else "HALF_PIXEL"
+    return x.net.layer(
+        "resize",
+        _in_float32(x),
+        inputs={1: x.net.shape_tensor(out.shape)},
+        resize_mode=trt.InterpolationMode.LINEAR,
+        coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, mapping),
+        shape=out.shape,
+    ).to(x.dtype)
 
 
 @converter(aten.upsample_bicubic2d)

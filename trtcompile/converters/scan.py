@@ -8,9 +8,11 @@ import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.transcendental import logaddexp
-from trtcompile.library import trt
 from trtcompile.network.size import always_at_most
 from trtcompile.network.tensor import Tensor, iota, where
+from trtcompile.target.library import (
+    trt,
+)
 
 
 @converter(aten.cumsum.default)

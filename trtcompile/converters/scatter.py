@@ -10,7 +10,6 @@ from trtcompile.converters.registry import aten, converter
 from trtcompile.converters.shape import diagonal_span, matrices_last, position, span
 from trtcompile.converters.windows import lowest
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
 from trtcompile.network.size import Dim, always_at_most
 from trtcompile.network.tensor import (
     Operand,
@@ -21,6 +20,9 @@ from trtcompile.network.tensor import (
     iota,
     replace,
     where,
+)
+from trtcompile.target.library import (
+    trt,
 )
 
 #: TensorRT's scatter cannot accumulate, so each update is compared with each slot. Past this many

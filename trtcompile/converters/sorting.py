@@ -7,9 +7,11 @@ import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
-from trtcompile.library import trt
 from trtcompile.network.size import Dim, always_at_most
-from trtcompile.network.tensor import Tensor, axis_mask, replace, where
+from trtcompile.network.tensor import Tensor, axis_mask, iota, replace, where
+from trtcompile.target.library import (
+    trt,
+)
 
 _MAX_K = 3840
 
@@ -42,7 +44,20 @@ def topk(x: Tensor, k: Dim, dim: int = -1, largest: bool = True, *_: Any) -> tup
 def sort(
     x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Tensor, Tensor]:
-    return topk(x, x.with_rank(1).shape[dim], dim, descending)
+    values, index = topk(x, x.with_rank(1).shape[dim], dim, descending)
+    return values, _stable_order(values, index, dim) if stable and x.ndim else index
+
+
+def _stable_order(values: Tensor, index: Tensor, dim: int) -> Tensor:
+    """Sorts the indices within each run of equal values, which top-k leaves in any order."""
+    net, length = values.net, values.shape[dim]
+    previous = values.gather(dim, (iota(net, length) - 1).binary("MAX", 0))
+    starts_run = (values != previous) & ~(values.isnan() & previous.isnan())
+    axis, running = net.tensor(values.axis(dim), torch.int32), trt.CumulativeOperation.SUM
+    starts = starts_run.to(torch.int32)
+    runs = net.layer("cumulative", starts, axis, running, False, False, shape=values.shape)
+    keys, _ = topk(runs * _MAX_K + index.to(torch.int32), length, dim, largest=False)
+    return (keys - runs * _MAX_K).to(torch.int64)
 
 
 @converter(aten.kthvalue.default)

@@ -13,17 +13,18 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
-from trtcompile.diagnostics.compare import difference
-from trtcompile.diagnostics.rounding import is_float, precision_of
 from trtcompile.errors import ProfileError
-from trtcompile.frontend.program import Guard
-from trtcompile.frontend.samples import BadIndex, CheckedIndices, run_graph, samples
-from trtcompile.lowering import nodes
-from trtcompile.profiles.input import Range, profile_label
-from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate, excludes_only_thin
+from trtcompile.frontend.guards import Guard
+from trtcompile.graph import facts, kinds
+from trtcompile.profiles.input import CORNERS, profile_label
+from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate, excludes_only_0_or_1
 from trtcompile.profiles.table import Condition, ProfileTable
+from trtcompile.target.target import Precision
+from trtcompile.torch_internals import autocast_disabled, pytree
+from trtcompile.trials.compare import difference
+from trtcompile.trials.jitter import is_float, precision_of
+from trtcompile.trials.samples import BadIndex, CheckedIndices, run_graph, samples
 
 #: The trace runs the model's own kernels, but may pick another where an axis has size 1.
 _ULPS = 4
@@ -43,15 +44,20 @@ class _Fails(Exception):
 
 @dataclass
 class Assumptions:
+    """Decides each guard from the profiles if it can, and else runs the trace beside the model."""
+
     graph: fx.Graph
     table: ProfileTable
     symbols: Symbols
     device: torch.device
+    precision: Precision
     #: What the user gave for each input.
     declared: Sequence[Any]
     #: Runs the original model, if there is one, on flat inputs and leaves it unchanged.
     #: Returns its flat outputs, then the new values of the named buffers.
     eager: Callable[[Sequence[Any], Sequence[str]], list[Any]] | None
+    #: Filled by `check`: the nodes whose results are, at some size, not shaped as traced.
+    misshapen: dict[fx.Node, str] = field(default_factory=dict)
     _probed: dict[tuple[int, ...], Exception | None] = field(default_factory=dict)
 
     def check(self, guards: Sequence[Guard], strict: bool) -> list[Condition]:
@@ -65,8 +71,9 @@ class Assumptions:
             if not symbols.knows(guard.expr) or symbols.decide(expr := symbols.expr(guard.expr)):
                 continue
             failures = list(self._failures(expr))
-            # Torch asks many questions whose answers change nothing, so those get a test.
-            is_branch = guard.origin and not (self.eager and excludes_only_thin(expr))
+            # Guards from torch's own shape inference rarely change the graph. Where one fails, run
+            # the model and the trace and compare, instead of rejecting the profile.
+            is_branch = guard.origin and not (self.eager and excludes_only_0_or_1(expr))
             if not failures or (is_branch and not strict):
                 conditions.append(Condition(symbols.formula(expr), str(expr)))
             elif is_branch:
@@ -74,7 +81,7 @@ class Assumptions:
             else:
                 doubts[expr] = [failures[0], failures[-1]]
         for symbol, size in itertools.product(symbols.ranges, (0, 1)):
-            doubts.setdefault(sympy.Ne(symbol, size), []).extend(self._thin(symbol, size))
+            doubts.setdefault(sympy.Ne(symbol, size), []).extend(self._places_with(symbol, size))
         for expr, places in doubts.items():
             if not (refutation := self._refute(expr, places)):
                 continue
@@ -90,16 +97,16 @@ class Assumptions:
             best = self.symbols.corner(profile, "opt")
             yield from self._within(profile, [best | point for point in points[:32] + points[-32:]])
 
-    def _thin(self, symbol: sympy.Symbol, size: int) -> Iterator[Place]:
+    def _places_with(self, symbol: sympy.Symbol, size: int) -> Iterator[Place]:
         """The symbol at this size, with the others at each corner of each profile.
 
         Models often need sizes to be equal without tying them, so symbols that have the same
         ranges also go to that size together: all of them, and all but one.
         """
         ranges = self.symbols.ranges
-        twins = [other for other in ranges if ranges[other] == ranges[symbol] and other != symbol]
-        groups = [twins, [], *([t for t in twins if t != left] for left in twins)]
-        for profile, which in itertools.product(range(len(self.table.names)), Range._fields):
+        alike = [other for other in ranges if ranges[other] == ranges[symbol] and other != symbol]
+        groups = [alike, [], *([t for t in alike if t != left] for left in alike)]
+        for profile, which in itertools.product(range(len(self.table.names)), CORNERS):
             corner = self.symbols.corner(profile, which)
             points = [corner | dict.fromkeys([symbol, *group], size) for group in groups]
             yield from self._within(profile, points)
@@ -110,12 +117,13 @@ class Assumptions:
     def _refute(self, expr: Any, places: list[Place]) -> tuple[Place, Exception] | None:
         """A place where the trace is not the model, or where the model does not run.
 
-        A thin size may fail in combination with others, as long as it works in some.
+        At size 0 or 1 the model itself may reject some combinations of sizes. Accept that if one
+        combination works. A wrong result is never accepted.
         """
         outcomes = [(place, self._probe(place[1])) for place in places]
         problems = [(place, problem) for place, problem in outcomes if problem]
         wrong = [pair for pair in problems if isinstance(pair[1], _Differs)]
-        excused = excludes_only_thin(expr) and len(problems) < len(places)
+        excused = excludes_only_0_or_1(expr) and len(problems) < len(places)
         return next(iter(wrong or (() if excused else problems)), None)
 
     def _probe(self, point: Point) -> Exception | None:
@@ -134,21 +142,21 @@ class Assumptions:
         return self._probed[key]
 
     def _compare(self, point: Point, inputs: list[Any], same_inputs: list[Any]) -> None:
-        symbols, state = self.symbols, list(filter(nodes.is_state, self.graph.nodes))
+        symbols, state = self.symbols, list(filter(facts.is_state, self.graph.nodes))
         written: dict[Any, torch.Tensor] = {}
         precision = 0.0  # a float32 result is no more precise than the steps that led to it
 
         def observe(node: fx.Node, result: Any) -> None:
             nonlocal precision
             for x in filter(is_float, pytree.tree_leaves(result)):
-                precision = max(precision, precision_of(node.target, x))
-            if node.target is nodes.aten.copy_.default:
+                precision = max(precision, precision_of(node.target, x, self.precision))
+            if node.target is kinds.aten.copy_.default:
                 written[node.args[0]] = result
             traced = _sizes(node.meta.get("val", result))
             if all(map(symbols.knows, traced)) and _sizes(result) != [
                 evaluate(symbols.expr(n), point) if isinstance(n, SYMBOLIC) else n for n in traced
             ]:
-                node.meta["unsized"] = f"a size is not as traced when {_describe(point)}"
+                self.misshapen[node] = f"a size is not as traced when {_describe(point)}"
 
         expected = None
         if self.eager:
@@ -156,7 +164,7 @@ class Assumptions:
                 expected = [*self.eager(same_inputs, [str(n.target) for n in state]), *same_inputs]
         with (
             self._trying("the trace", _Differs if self.eager else _Fails),
-            torch._C._DisableAutocast(),
+            autocast_disabled(),
         ):
             outputs = run_graph(self.graph, inputs, symbols, point, observe)
         actual = [*outputs, *(written[node] for node in state), *inputs]

@@ -1,7 +1,6 @@
 """`trtcompile.compile`, for modules and exported programs."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -13,20 +12,25 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+from trtcompile.artifact.choices import Choices
+from trtcompile.compiler.job import Job
+from trtcompile.compiler.pipeline import compile_graph
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
-from trtcompile.frontend import program as programs
+from trtcompile.frontend import exported
 from trtcompile.frontend.assumptions import Assumptions
 from trtcompile.frontend.declaration import Declaration, normalize
 from trtcompile.frontend.export import export
-from trtcompile.frontend.pipeline import compile_graph
-from trtcompile.frontend.verify import Verifier
-from trtcompile.lowering import nodes
+from trtcompile.frontend.guards import declared_ranges, guards
+from trtcompile.frontend.unlifting import functional_graph
+from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options, pop_inputs
 from trtcompile.profiles.symbols import Symbols
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
+from trtcompile.target.target import Target
+from trtcompile.torch_internals import autocast_disabled, pytree
+from trtcompile.trials.verify import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +47,24 @@ def compile(
     `inputs` and `kwarg_inputs` mirror a call of the model, with an `Input` or an example tensor
     for each tensor. An `ExportedProgram` needs neither if its dynamic axes are bounded.
     """
+    return compile_with(Choices(), model, inputs, kwarg_inputs=kwarg_inputs, **options)
+
+
+def compile_with(
+    choices: Choices,
+    model: nn.Module | ExportedProgram,
+    inputs: Sequence[Any] | None = None,
+    /,
+    *,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> CompiledModule:
+    """`compile`, with these forms in place of the default ones."""
     args, kwargs = normalize(pop_inputs(options, inputs), kwarg_inputs)
     settings = Options.parse(options)
     if isinstance(model, ExportedProgram):
-        declaration = programs.declaration_for(model, args, kwargs)
-        tensors = [*programs.user_inputs(model), *model.state_dict.values()]
+        declaration = exported.declaration_for(model, args, kwargs)
+        tensors = [*exported.user_inputs(model), *model.state_dict.values()]
     elif isinstance(model, nn.Module):
         declaration = Declaration.for_module(model, args, kwargs)
         examples = (leaf for _, leaf in declaration.variables)
@@ -57,7 +74,7 @@ def compile(
             f"compile() takes an nn.Module or an ExportedProgram, not a {type(model).__name__}."
         )
     placement = Placement(_device(tensors), settings)
-    compiled = compile_declared(model, declaration, placement, strict=bool(args or kwargs))
+    compiled = compile_declared(model, declaration, placement, choices, strict=bool(args or kwargs))
     if settings.dryrun:
         log.warning("%s", compiled.report)  # the lowest level that shows by default
     return compiled
@@ -69,35 +86,41 @@ def compile_declared(
     model: nn.Module | ExportedProgram,
     declaration: Declaration,
     placement: Placement,
+    choices: Choices,
     strict: bool,
 ) -> CompiledModule:
     """Under `strict`, a guard that excludes part of a profile is an error; else calls check it."""
-    table, device = declaration.table(), placement.device
+    table, device, options = declaration.table(), placement.device, placement.options
+    target = Target.for_building(device, options.compute_capabilities)
     if isinstance(model, ExportedProgram):
         program, eager = model, None
-        guards = programs.declared_ranges(program)
+        ranges = declared_ranges(program)
     else:
         program = export(model, declaration, table, device)
-        eager, guards = functools.partial(_run_unchanged, model, declaration), []
+        eager, ranges = functools.partial(_run_unchanged, model, declaration), []
     # Export leaves the casts of an enclosing autocast out of the graph; a second trace adds them.
-    graph = programs.functional_graph(program, retrace=torch.is_autocast_enabled(device.type))
+    graph = functional_graph(program, retrace=torch.is_autocast_enabled(device.type))
     _warn_if_training(graph)
 
     traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
     symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
     leaves = [leaf for _, leaf in declaration.variables]
-    assumptions = Assumptions(graph, table, symbols, device, leaves, eager)
-    conditions = assumptions.check(guards + programs.guards(program), strict)
+    assumptions = Assumptions(graph, table, symbols, device, target.precision, leaves, eager)
+    conditions = assumptions.check(ranges + guards(program), strict)
+    for node, reason in assumptions.misshapen.items():
+        facts.unknown_shape[node] = reason
     table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
 
     signature = declaration.signature(program.call_spec.out_spec)
-    before = copy.deepcopy(graph) if placement.options.verify else None
+    job = Job(graph, signature, table, symbols, device, options, target)
     # TensorRT builds for the current GPU.
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        with torch._C._DisableAutocast():
-            compiled, stages = compile_graph(graph, signature, table, symbols, placement)
-        if before is not None:
-            Verifier(compiled, before, graph, stages, symbols, leaves, eager).check()
+        with autocast_disabled():
+            artifact = compile_graph(job, choices)
+        if options.verify:
+            Verifier(job, artifact, leaves, eager).check()
+    compiled = CompiledModule(artifact, placement)
+    log.info("%s", compiled.report)
     return compiled
 
 
@@ -130,16 +153,16 @@ def _run_unchanged(
 
 
 def _warn_if_training(graph: fx.Graph) -> None:
-    for node in nodes.calls(graph):
-        named = nodes.arguments(node)
+    for node in facts.calls(graph):
+        named = facts.arguments(node)
         drops = (
-            nodes.is_random(node) and named.keys() & {"train", "dropout_p"} and named.get("p", 1)
+            kinds.is_random(node) and named.keys() & {"train", "dropout_p"} and named.get("p", 1)
         )
         if drops or (named.get("training") and named.get("running_mean") is not None):
             warnings.warn(
-                f"The model is in training mode, which changes what {nodes.describe(node)} "
+                f"The model is in training mode, which changes what {origins.describe(node)} "
                 "computes. Call model.eval() before compiling, unless you want that.",
                 TrtCompileWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
             return

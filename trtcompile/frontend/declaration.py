@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from trtcompile.artifact.signature import Signature
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.profiles.input import Input, profile_label
 from trtcompile.profiles.table import InputSpec, ProfileTable
-from trtcompile.runtime.signature import Signature
+from trtcompile.torch_internals import pytree
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -109,7 +109,11 @@ class Declaration:
         return tuple(value for _, value in items[: self.num_args]), dict(items[self.num_args :])
 
     def _profile_names(self) -> tuple[str | None, ...]:
-        named = [(n, x._names) for n, x in self.variables if isinstance(x, Input) and x._names]
+        named = [
+            (n, x.profile_names)
+            for n, x in self.variables
+            if isinstance(x, Input) and x.profile_names
+        ]
         counts = [len(x.ranges) for _, x in self.variables if isinstance(x, InputSpec)]
         first, names = named[0] if named else ("", (None,) * max(counts, default=1))
         for other, theirs in named[1:]:
@@ -118,7 +122,8 @@ class Declaration:
                     f"input {first!r} has {len(names)} profiles, but input {other!r} has "
                     f"{len(theirs)}. Give them the same number, or give one a single range."
                 )
-            for index in (i for i in range(len(names)) if names[i] != theirs[i]):
+            if names != theirs:
+                index = next(i for i in range(len(names)) if names[i] != theirs[i])
                 raise ProfileError(
                     f"input {first!r} has {profile_label(names, index)}, but input {other!r} has "
                     f"{profile_label(theirs, index)}. Use the same names in the same order."
@@ -150,5 +155,5 @@ def _spec(name: str, leaf: Any, num_profiles: int) -> InputSpec:
         return leaf
     declared = leaf if isinstance(leaf, Input) else Input(leaf.shape, dtype=leaf.dtype)
     return InputSpec(
-        name, declared.dtype, declared._ranges * (1 if declared._names else num_profiles)
+        name, declared.dtype, declared.ranges * (1 if declared.profile_names else num_profiles)
     )

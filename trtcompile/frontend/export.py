@@ -1,4 +1,4 @@
-"""Exports a module once, for the union of its profiles."""
+"""Exports a module as one program for all of its profiles, trying a few example shapes."""
 
 import collections
 import warnings
@@ -10,19 +10,17 @@ import sympy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.export._patches import (
-    register_gru_while_loop_decomposition,
-    register_lstm_while_loop_decomposition,
-)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend.declaration import Declaration
+from trtcompile.frontend.exported import user_inputs
+from trtcompile.frontend.guards import guards
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
-from trtcompile.frontend.program import guards, user_inputs
 from trtcompile.profiles.input import Shape
-from trtcompile.profiles.symbols import excludes_only_thin
+from trtcompile.profiles.symbols import excludes_only_0_or_1
 from trtcompile.profiles.table import InputSpec, ProfileTable, is_static
+from trtcompile.torch_internals import IntWrapper, rnns_as_loops
 
 #: Keeps a size above 1 through a few slices and halvings, and keeps most of its divisors.
 _ROOM = 32
@@ -32,7 +30,8 @@ class _Trace(NamedTuple):
     program: ExportedProgram
     #: The names of the plain numbers in the model that a call changes.
     changed: list[str]
-    accidents: int
+    #: As `_specializations` counts them.
+    specializations: int
 
 
 @torch.backends.opt_einsum.flags(enabled=False)  # its search for an order fixes every size
@@ -55,10 +54,10 @@ def export(
                 break
             except Exception as error:
                 failures.append((shapes, error))
-        if traces and not traces[-1].accidents:
+        if traces and not traces[-1].specializations:
             break
     if traces:
-        program, changed, _ = min(traces, key=lambda trace: trace.accidents)
+        program, changed, _ = min(traces, key=lambda trace: trace.specializations)
         if changed:
             warnings.warn(
                 f"The model's forward changes {', '.join(changed)}, but the compiled model repeats "
@@ -113,32 +112,22 @@ def _trace(
         if may_be_mistraced(program.graph):
             with Respelled():
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
-    return _Trace(program, list(dict.fromkeys(changed)), _accidents(program, table))
+    return _Trace(program, list(dict.fromkeys(changed)), _specializations(program, table))
 
 
 @contextmanager
 def _any_sequence_length(model: nn.Module) -> Iterator[None]:
     """Torch infers an RNN's shapes by unrolling it, unless told to use this slower loop."""
-    with (
-        register_lstm_while_loop_decomposition(),
-        register_gru_while_loop_decomposition(),
-        warnings.catch_warnings(),
-        ExitStack() as cleanup,
-    ):
+    with rnns_as_loops(), warnings.catch_warnings(), ExitStack() as cleanup:
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
-        cleanup.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
-        torch._C._set_cudnn_enabled(False)  # its RNN kernel fixes the length as well
         layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
         for weight in (weight for layer in layers for weight in layer.parameters()):
             cleanup.callback(setattr, weight, "data", weight.data)
             weight.data = weight.data.clone()  # cuDNN packs them, and the loop refuses aliases
-        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            op._dispatch_cache.clear()  # which holds the unrolling kernel from the first try
-            cleanup.callback(op._dispatch_cache.clear)
         yield
 
 
-def _accidents(program: ExportedProgram, table: ProfileTable) -> int:
+def _specializations(program: ExportedProgram, table: ProfileTable) -> int:
     """How many things the trace assumes that may be true of its example alone.
 
     These are a dynamic axis that is fixed, a size that varies but is taken to be 0 or 1, and a
@@ -150,8 +139,8 @@ def _accidents(program: ExportedProgram, table: ProfileTable) -> int:
         for axis, kind in _kinds(spec).items():
             kinds[str(getattr(value, "shape", (value,))[axis])].add(kind)
     equalities = (guard.expr for guard in guards(program) if isinstance(guard.expr, sympy.Eq))
-    thin = sum(excludes_only_thin(~equality) for equality in equalities)
-    return thin + sum(len(found) - (not size.isdigit()) for size, found in kinds.items())
+    fixed_at_0_or_1 = sum(excludes_only_0_or_1(~equality) for equality in equalities)
+    return fixed_at_0_or_1 + sum(len(found) - (not size.isdigit()) for size, found in kinds.items())
 
 
 def _kinds(spec: InputSpec) -> dict[int, Any]:
@@ -172,8 +161,7 @@ def _enlarged(table: ProfileTable, shapes: tuple[Shape, ...]) -> tuple[Shape, ..
 
 def _example(spec: InputSpec, shape: Shape, leaf: Any, device: torch.device) -> Any:
     if spec.dtype is None:
-        wrapper = torch.export.dynamic_shapes._IntWrapper  # gives an int an identity
-        return wrapper(shape[0])
+        return IntWrapper(shape[0])  # gives an int an identity
     if isinstance(leaf, torch.Tensor):
         # A copy, or export would take one tensor given twice for one input.
         return leaf.detach().to(device, copy=True)

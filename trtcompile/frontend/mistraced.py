@@ -8,13 +8,14 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from trtcompile.lowering.nodes import aten
+from trtcompile.graph import kinds
+from trtcompile.graph.kinds import aten
 
 _OPS = {aten.masked_select, aten._unique2, aten.unique_dim, aten.unique_consecutive}
 
 
 def may_be_mistraced(graph: fx.Graph) -> bool:
-    return any(getattr(node.target, "overloadpacket", None) in _OPS for node in graph.nodes)
+    return any(kinds.packet(node.target) in _OPS for node in graph.nodes)
 
 
 class Respelled(TorchFunctionMode):

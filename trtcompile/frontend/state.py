@@ -5,26 +5,27 @@ import itertools
 import torch
 from torch import fx
 
+from trtcompile.artifact.overlap import overlap
 from trtcompile.errors import TrtCompileError
-from trtcompile.lowering import nodes
-from trtcompile.lowering.nodes import aten
-from trtcompile.runtime.module import overlap
+from trtcompile.graph import aliasing, editing, facts, kinds
+from trtcompile.graph.kinds import aten
+from trtcompile.torch_internals import is_buffer_assignment
 
 
 def separate_assignments(graph: fx.Graph) -> None:
     """Export turns `self.buffer = new` into a write, which must not reach the old tensor."""
     assignments = _assignments(graph)
     for node in assignments:
-        old, new = (f"{x.dtype} {tuple(x.shape)}" for x in nodes.traced(node.args[:2]))
+        old, new = (f"{x.dtype} {tuple(x.shape)}" for x in facts.traced(node.args[:2]))
         if old != new and (owner := node.all_input_nodes[0]).op == "get_attr":
             raise TrtCompileError(
                 f"The model replaces its buffer {owner.target!r}, {old}, by {new}. A buffer must "
                 "keep its type and shape: allocate it whole, or pass it in and return it."
             )
     for reader, source in stale_reads(graph):
-        owner = list(nodes.view_chain(source))[-1]
+        owner = list(aliasing.view_chain(source))[-1]
         first = next(node for node in assignments if node.args[0] is owner)
-        reader.replace_input_with(source, nodes.insert_call(first, aten.clone.default, source))
+        reader.replace_input_with(source, editing.insert_call(first, aten.clone.default, source))
 
 
 def stale_reads(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
@@ -32,10 +33,11 @@ def stale_reads(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
     assigned: set[fx.Node] = set()
     reads = []
     for node in (*_assignments(graph), graph.output_node()):
-        sources = node.all_input_nodes[node.op != "output" :] if assigned else []
-        for source in sources:
-            chain = list(nodes.view_chain(source))
-            if chain[-1] in assigned and not any(map(nodes.mutates, chain)):
+        # The first operand of an assignment is the buffer that it writes to.
+        sources = node.all_input_nodes if node.op == "output" else node.all_input_nodes[1:]
+        for source in sources if assigned else ():
+            chain = list(aliasing.view_chain(source))
+            if chain[-1] in assigned and not any(map(kinds.mutates, chain)):
                 reads.append((node, source))
         assigned.update(node.all_input_nodes[:1])
     return reads
@@ -45,9 +47,9 @@ def check_unshared(graph: fx.Graph) -> None:
     held = [
         (node, value)
         for node in graph.find_nodes(op="get_attr")
-        if isinstance(value := node.meta.get("constant", node.meta.get("attribute")), torch.Tensor)
+        if isinstance(value := facts.attribute(node), torch.Tensor)
     ]
-    written = [(node, value) for node, value in held if nodes.is_state(node)]
+    written = [(node, value) for node, value in held if facts.is_state(node)]
     for (node, a), (other, b) in itertools.product(written, held):
         if node is not other and b.layout is torch.strided and overlap(a, b):
             raise TrtCompileError(
@@ -57,6 +59,5 @@ def check_unshared(graph: fx.Graph) -> None:
 
 
 def _assignments(graph: fx.Graph) -> list[fx.Node]:
-    """The writes that export has appended. One that it traced is named without its overload."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return [node for node in writes if node.name.startswith("copy__default")]
+    return list(filter(is_buffer_assignment, writes))

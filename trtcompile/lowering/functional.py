@@ -5,32 +5,35 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
-from trtcompile.lowering import nodes
-from trtcompile.lowering.nodes import aten
+from trtcompile.graph import aliasing, editing, facts, kinds
+from trtcompile.graph.kinds import aten, is_write_back
 from trtcompile.profiles.symbols import SYMBOLIC
+from trtcompile.torch_internals import OpOverload, schema
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _DETACH = aten.detach.default
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
+_RETURNING_STATISTICS = kinds.packets(
+    "_native_batch_norm_legit_functional _batch_norm_with_update_functional"
+)
 
 
 def make_functional(graph: fx.Graph) -> bool:
     """Returns whether all mutations that remain are write-backs to inputs and buffers."""
-    while regions := [node for node in nodes.calls(graph) if _is_plain_region(node)]:
+    while regions := [node for node in facts.calls(graph) if _is_plain_region(node)]:
         for region in regions:
             _inline(region)
-    for node in nodes.calls(graph):
+    for node in facts.calls(graph):
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)
     position = {node: index for index, node in enumerate(graph.nodes)}
-    body = nodes.calls(graph)
+    body = facts.calls(graph)
     while body and is_write_back(body[-1]):
         body.pop()
     owners: dict[Any, fx.Node] = {}  # by its latest value, each input or buffer that was written
     for node in body:
-        if nodes.is_core(node) and nodes.mutates(node) and _move_out_of_place(node, position):
+        if kinds.is_core(node) and kinds.mutates(node) and _move_out_of_place(node, position):
             target = node.all_input_nodes[0]
             if (target.op != "call_function" or target in owners) and node.target is not _DETACH:
                 owners[node] = owners.pop(target, target)
@@ -43,28 +46,24 @@ def make_functional(graph: fx.Graph) -> bool:
     nested = [
         call
         for node in graph.find_nodes(op="get_attr")
-        if isinstance(module := node.meta.get("attribute"), fx.GraphModule)
+        if isinstance(module := facts.subgraph(node), fx.GraphModule)
         for inner in module.modules()
         if isinstance(inner, fx.GraphModule)
-        for call in nodes.calls(inner.graph)
+        for call in facts.calls(inner.graph)
         if call.target is not aten.detach_.default  # follows each torch.tensor(...)
     ]
     return not any(_has_hidden_effect(node) for node in body + nested)
 
 
-def is_write_back(node: fx.Node) -> bool:
-    return node.target is aten.copy_.default and node.all_input_nodes[0].op != "call_function"
-
-
 def _has_hidden_effect(node: fx.Node) -> bool:
     # Batch and instance norm update their statistics without saying so in their schemas.
-    named = nodes.arguments(node)
+    named = facts.arguments(node)
     updates_statistics = (
         named.get("running_mean") is not None
         and (named.get("training") or named.get("use_input_stats"))
-        and "functional" not in str(node.target)
+        and kinds.packet(node.target) not in _RETURNING_STATISTICS
     )
-    return bool(nodes.mutates(node) or updates_statistics or node.target is _AUTOCAST)
+    return bool(kinds.mutates(node) or updates_statistics or node.target is _AUTOCAST)
 
 
 def _is_plain_region(node: fx.Node) -> bool:
@@ -74,13 +73,13 @@ def _is_plain_region(node: fx.Node) -> bool:
 def _inline(region: fx.Node) -> None:
     graph = region.graph
     holder: Any = region.all_input_nodes[0]
-    body = holder.meta["attribute"]
+    body = facts.subgraph[holder]
     operands: Any = region.args[region.args.index(holder) + 1 :]
     copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     with graph.inserting_before(region):
         results: Any = graph.graph_copy(body.graph, copies)
     for node in body.graph.find_nodes(op="get_attr"):
-        copies[node].meta["attribute"] = operator.attrgetter(node.target)(body)
+        facts.subgraph[copies[node]] = operator.attrgetter(node.target)(body)
     for item in list(region.users):
         item.replace_all_uses_with(results[item.args[1]])
         graph.erase_node(item)
@@ -90,8 +89,8 @@ def _inline(region: fx.Node) -> None:
 
 def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> bool:
     """Turns `relu_` into `relu` when nothing else could see the write."""
-    twin = _out_of_place(node.target)
-    if twin is None or not node.args or not isinstance(target := node.args[0], fx.Node):
+    pure = _out_of_place(node.target)
+    if pure is None or not node.args or not isinstance(target := node.args[0], fx.Node):
         return False
     if target.op == "call_function" and _may_alias(target):
         return False
@@ -102,21 +101,21 @@ def _move_out_of_place(node: fx.Node, position: dict[fx.Node, int]) -> bool:
             return False
         if _may_alias(reader):
             readers += [user for user in reader.users if user is not node]
-    with nodes.fake_mode(node), torch.no_grad():
-        result = twin(*nodes.traced(node.args), **nodes.traced(node.kwargs))
+    with editing.fake_mode(node), torch.no_grad():
+        result = pure(*facts.traced(node.args), **facts.traced(node.kwargs))
     if result.dtype != target.meta["val"].dtype:  # an in-place op casts to its target's dtype
         return False
-    node.target, node.meta["val"] = twin, result
+    node.target, node.meta["val"] = pure, result
     return True
 
 
 def _may_alias(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _may_alias(node.all_input_nodes[0])
-    if not nodes.is_core(node):
+    if not kinds.is_core(node):
         return not isinstance(node.meta.get("val"), (*SYMBOLIC, int))
-    aliases = any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
-    return aliases or nodes.viewed(node) is not None
+    aliases = any(result.alias_info for result in schema(node.target).returns)
+    return aliases or aliasing.viewed(node) is not None
 
 
 def _out_of_place(op: Any) -> OpOverload | None:
@@ -127,9 +126,9 @@ def _out_of_place(op: Any) -> OpOverload | None:
         return None
     if torch.Tag.inplace_view in op.tags and name != "detach":
         return None
-    twins = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
-    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((pure for pure in overloads if _parameters(pure) == _parameters(op)), None)
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    return [(argument.name, str(argument.type)) for argument in schema(op).arguments]

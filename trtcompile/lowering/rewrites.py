@@ -7,27 +7,28 @@ import torch
 from torch import fx
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from trtcompile.lowering import nodes
-from trtcompile.lowering.nodes import aten
+from trtcompile.graph import editing, facts, kinds
+from trtcompile.graph.kinds import aten
+from trtcompile.torch_internals import is_erased
 
 Rewrite = Callable[[fx.Node], fx.Node | None]
 
 _REWRITES: dict[Any, Rewrite] = {}
 
 
-def rewrite(graph: fx.Graph, keep: nodes.Predicate) -> None:
+def rewrite(graph: fx.Graph, keep: kinds.Predicate) -> None:
     """Applies each rewrite, except around the nodes that `keep` reserves for PyTorch."""
-    for node in nodes.calls(graph):
+    for node in facts.calls(graph):
         rule = _REWRITES.get(node.target)
         if (
             rule
-            and not node._erased
+            and not is_erased(node)
             and not any(map(keep, (node, *node.all_input_nodes)))
             and (new := rule(node))
         ):
             node.replace_all_uses_with(new)
             graph.erase_node(node)
-    nodes.remove_dead(graph)
+    editing.remove_dead(graph)
 
 
 def _rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
@@ -40,25 +41,25 @@ def _rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
 
 @_rewrites(aten.batch_norm.default)
 def fold_batch_norm(node: fx.Node) -> fx.Node | None:
-    norm = nodes.arguments(node)
+    norm = facts.arguments(node)
     producer = norm["input"]
     convolutions = (aten.conv1d, aten.conv2d, aten.conv3d)
-    if getattr(producer.target, "overloadpacket", None) not in convolutions:
+    if kinds.packet(producer.target) not in convolutions:
         return None
-    conv = nodes.arguments(producer)
+    conv = facts.arguments(producer)
     batched = conv["input"].meta["val"].ndim == conv["weight"].meta["val"].ndim
     operands = [conv["weight"], conv["bias"], norm["running_mean"], norm["running_var"]]
     operands += [norm["weight"], norm["bias"]]
-    variable = any(x is not None and nodes.constant(x) is None for x in operands)
+    variable = any(x is not None and facts.constant(x) is None for x in operands)
     if norm["training"] or variable or len(producer.users) > 1 or not batched:
         return None
-    values: Any = [None if x is None else x.meta["constant"].float() for x in operands]
+    values: Any = [None if x is None else facts.constant[x].float() for x in operands]
     values.insert(4, norm["eps"])
     folded = fuse_conv_bn_weights(*values)
     weight, bias = (x.detach().to(producer.meta["val"].dtype) for x in folded)
     if not torch.isfinite(weight).all() or not torch.isfinite(bias).all():
         return None
-    weights = [nodes.insert_constant(producer, x) for x in (weight, bias)]
+    weights = [editing.insert_constant(producer, x) for x in (weight, bias)]
     producer.args, producer.kwargs = (conv["input"], *weights, *list(conv.values())[3:]), {}
     return producer
 
@@ -66,11 +67,14 @@ def fold_batch_norm(node: fx.Node) -> fx.Node | None:
 @_rewrites(aten.scaled_dot_product_attention.default)
 def simplify_attention(node: fx.Node) -> fx.Node | None:
     """Leaves to attention what it does itself: sharing key heads, and plain or causal masking."""
-    named = nodes.arguments(node)
+    named = facts.arguments(node)
     query, key, value, mask, dropout, is_causal, scale, grouped = named.values()
     shared = _unrepeated(key), _unrepeated(value)
     if shared[0] and shared[1] and _shape(shared[0])[1] == _shape(shared[1])[1]:
-        key, value, grouped = *shared, True
+        heads = {tuple(_shape(x)[-3:-2]) for x in (query, key, value)}
+        # Grouped-query attention does not broadcast, as a single query head would need.
+        if grouped or len(heads) == 1:
+            key, value, grouped = *shared, True
     if _always_holds(mask) and not is_causal:
         mask = None
     elif (known := _constant_mask(mask)) is not None and not is_causal:
@@ -80,7 +84,7 @@ def simplify_attention(node: fx.Node) -> fx.Node | None:
     if key is named["key"] and mask is named["attn_mask"]:
         return None
     operands = (query, key, value, mask, dropout, is_causal)
-    return nodes.insert_call(node, node.target, *operands, scale=scale, enable_gqa=grouped)
+    return editing.insert_call(node, node.target, *operands, scale=scale, enable_gqa=grouped)
 
 
 def _always_holds(mask: Any) -> bool:
@@ -107,7 +111,7 @@ def _is_zero(argument: Any) -> bool:
 
 def _constant_mask(mask: Any) -> torch.Tensor | None:
     expanded = getattr(mask, "target", None) is aten.expand.default
-    known = nodes.constant(mask.args[0] if expanded else mask)
+    known = facts.constant(mask.args[0] if expanded else mask)
     return known if known is not None and known.dtype == torch.bool else None
 
 
@@ -117,7 +121,7 @@ def _unrepeated(heads: fx.Node) -> fx.Node | None:
     if heads.target is aten.repeat_interleave.self_int:
         return (
             source
-            if nodes.arguments(heads)["dim"] in (1, -3) and len(_shape(source)) == 4
+            if facts.arguments(heads)["dim"] in (1, -3) and len(_shape(source)) == 4
             else None
         )
     if heads.target not in (aten.reshape.default, aten.view.default, aten._unsafe_view.default):
@@ -144,57 +148,3 @@ def _skip_no_ops(node: Any) -> Any:
 def _shape(node: fx.Node) -> list[str]:
     """As text, which compares without adding guards."""
     return [str(size) for size in node.meta["val"].shape]
-
-
-@_rewrites(aten.linear.default)
-def join_projections(node: fx.Node) -> fx.Node | None:
-    """Makes one matrix product of those that share an input, such as query, key and value.
-
-    TensorRT would join them too, but then stores their weights once for each profile.
-    """
-    source = node.all_input_nodes[0]
-    siblings = sorted(user for user in source.users if _is_projection_of(user, source))
-    if len(siblings) < 2 or node not in siblings:
-        return None
-    first, parts = siblings[0], [nodes.arguments(sibling) for sibling in siblings]
-    weights = [part["weight"].meta["constant"] for part in parts]
-    weight, bias = nodes.insert_constant(first, torch.cat(weights)), None
-    if any(part["bias"] for part in parts):
-        biases = [
-            part["bias"].meta["constant"] if part["bias"] else rows.new_zeros(len(rows))
-            for part, rows in zip(parts, weights, strict=True)
-        ]
-        bias = nodes.insert_constant(first, torch.cat(biases))
-    joined, end = _indivisible_linear(first, source, weight, bias), 0
-    for sibling in siblings:
-        start, end = end, end + sibling.meta["val"].shape[-1]
-        piece = nodes.insert_call(sibling, aten.slice.Tensor, joined, -1, start, end)
-        copy = nodes.insert_call(
-            sibling, aten.clone.default, piece, memory_format=torch.contiguous_format
-        )
-        sibling.replace_all_uses_with(copy)
-        sibling.graph.erase_node(sibling)
-    return None
-
-
-def _indivisible_linear(node: fx.Node, x: fx.Node, weight: Any, bias: Any) -> fx.Node:
-    """TensorRT-RTX 1.6 gives each slice a kernel for its bias, unless a cast is in the way."""
-    dtype = node.meta["val"].dtype
-    if bias is None or dtype.itemsize != 2:
-        return nodes.insert_call(node, aten.linear.default, x, weight, bias)
-    product = nodes.insert_call(node, aten.linear.default, x, weight)
-    wide = nodes.insert_constant(node, bias.meta["constant"].float())
-    total = nodes.insert_call(node, aten.add.Tensor, product, wide)
-    return nodes.insert_call(node, aten.to.dtype, total, dtype)
-
-
-def _is_projection_of(node: fx.Node, source: fx.Node) -> bool:
-    if node.target is not aten.linear.default:
-        return False
-    named = nodes.arguments(node)
-    weight, bias = nodes.constant(named["weight"]), nodes.constant(named["bias"])
-    if named["input"] is not source or weight is None or weight.ndim != 2:
-        return False
-    if len(named["weight"].users) > 1:  # joining would make a copy for each use
-        return False
-    return named["bias"] is None or (bias is not None and bias.shape == weight.shape[:1])

@@ -3,10 +3,10 @@
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 
 from trtcompile.errors import Unsupported
 from trtcompile.profiles.symbols import Symbols
+from trtcompile.torch_internals import FloorDiv, Max, Min, PythonMod
 
 
 class Size:

@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any, Union
 import torch
 
 from trtcompile.errors import Unsupported
-from trtcompile.library import TRT_DTYPES, trt
-from trtcompile.network import accuracy
 from trtcompile.network.size import Dim, Size
+from trtcompile.target.library import (
+    DTYPES,
+    trt,
+    trt_dtype,
+)
+from trtcompile.target.quirks import Quirk
 
 if TYPE_CHECKING:
     from trtcompile.network.network import Network
@@ -34,6 +38,8 @@ def _operator(name: str, reflected: bool = False) -> Any:
 
 
 class Tensor:
+    """Knows its type and its symbolic shape. A method adds layers, or folds a constant."""
+
     def __init__(
         self,
         net: Network,
@@ -56,7 +62,7 @@ class Tensor:
 
     @property
     def is_pending(self) -> bool:
-        """Whether no layer has needed it yet, so that it has none of its own."""
+        """Whether this is a constant that no layer has used, and so has no layer yet."""
         return self._handle is None
 
     def number(self) -> float | None:
@@ -87,11 +93,11 @@ class Tensor:
             return self
         if self.value is not None:
             return self.net.constant(self.value.to(dtype))
-        if dtype not in TRT_DTYPES:
+        if dtype not in DTYPES:
             raise Unsupported(f"TensorRT has no {dtype}")
         if dtype == torch.bool:  # TensorRT does not say what its cast makes of 0.5 or NaN
             return self != 0
-        return self.net.layer("cast", self, TRT_DTYPES[dtype], shape=self.shape)
+        return self.net.layer("cast", self, trt_dtype(dtype), shape=self.shape)
 
     def floating(self) -> Tensor:
         """As torch promotes the argument of a function such as `exp`."""
@@ -159,28 +165,7 @@ class Tensor:
 
     def matmul(self, other: Tensor, *, transpose: bool = False) -> Tensor:
         """Of two tensors of rank 2 or more; `transpose` swaps the last two axes of `other`."""
-        if not self.dtype.is_floating_point:
-            raise Unsupported("TensorRT multiplies only floating-point matrices")
-        a, b = align(self, other)
-        if a.shape[-1] == 1:  # an outer product, which sums nothing
-            return a * (b.transpose(-1, -2) if transpose else b)
-        shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1 - transpose])
-        plain = trt.MatrixOperation.NONE
-        form = trt.MatrixOperation.TRANSPOSE if transpose else plain
-
-        def product(x: Tensor, y: Tensor) -> Tensor:
-            return self.net.layer("matrix_multiply", x, plain, y, form, shape=shape)
-
-        settings = torch.backends.cuda.matmul
-        if self.dtype == torch.float16 and not settings.allow_fp16_accumulation:
-            return accuracy.accumulated_in_float32(product, a, b)
-        if accuracy.needs_splitting(self, settings.fp32_precision):
-            lefts, rights = zip(*accuracy.split_factors(a, b), strict=True)
-            if b.value is None:
-                return product(concat(lefts, -1), concat(rights, -1 if transpose else -2))
-            first, second, main = map(product, lefts, rights)  # these share a part of the weights
-            return first + second + main
-        return product(a, b)
+        return self.net.matmul(self, other, transpose)
 
     def reduce(self, name: str, dims: Iterable[int], keepdim: bool = False) -> Tensor:
         axes = {self.axis(dim) for dim in dims}
@@ -192,8 +177,8 @@ class Tensor:
             neutral = {"SUM": 0, "PROD": 1, "AVG": math.nan, "MAX": limits.min, "MIN": limits.max}
             return self.net.tensor(neutral[name], self.dtype).expand(kept)
         kind = getattr(trt.ReduceOperation, name)
-        # One axis at a time: TensorRT-RTX 1.6 miscompiles a reduction over several that follows
-        # a reduction over a short one.
+        if not self.net.target.has(Quirk.MULTI_AXIS_REDUCTION):
+            return self.net.layer("reduce", self, kind, axis_mask(axes), keepdim, shape=kept)
         x = self
         for axis in sorted(axes, reverse=True):
             shape = (*x.shape[:axis], *[1] * keepdim, *x.shape[axis + 1 :])

@@ -2,17 +2,17 @@
 
 import collections
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
 
-from trtcompile.lowering import nodes
-from trtcompile.lowering.functional import is_write_back
-from trtcompile.lowering.nodes import aten
+from trtcompile.artifact.ops import update_cache
+from trtcompile.converters.interpreter.translate import Expansions
+from trtcompile.graph import aliasing, facts, kinds
+from trtcompile.graph.kinds import aten, is_write_back
 from trtcompile.partition.support import Support
-from trtcompile.runtime.ops import update_cache
+from trtcompile.torch_internals import is_contiguous_or_false
 
 #: Unless the user says otherwise, an engine beside PyTorch ops must hold this many ops.
 _DEFAULT_MIN_BLOCK_SIZE = 3
@@ -22,8 +22,11 @@ _READS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter
 
 @dataclass
 class Stage:
+    """Calls that run one after another, all in one engine or all in PyTorch."""
+
     calls: list[fx.Node]
     in_engine: bool
+    expansions: Expansions = field(default_factory=dict)
 
     @property
     def ops(self) -> list[fx.Node]:
@@ -32,7 +35,7 @@ class Stage:
     @property
     def inputs(self) -> list[fx.Node]:
         inside = set(self.calls)
-        sources = (source for node in self.calls for source in nodes.variable_inputs(node))
+        sources = (source for node in self.calls for source in facts.variable_inputs(node))
         return list(dict.fromkeys(source for source in sources if source not in inside))
 
     @property
@@ -43,26 +46,30 @@ class Stage:
     @property
     def in_place(self) -> set[fx.Node]:
         """The outputs that an engine writes into their first operand."""
-        return {n for n in self.calls if n.target is update_cache and "expansion" not in n.meta}
+        return {n for n in self.calls if n.target is update_cache and n not in self.expansions}
 
 
 def split(
-    graph: fx.Graph, support: Support, min_block_size: int | None
+    graph: fx.Graph, support: Support, min_block_size: int | None, excluded: Mapping[str, str]
 ) -> tuple[list[Stage], dict[fx.Node, str]]:
     """The stages in execution order, and why each op that fell back did.
+
+    `excluded` holds the names of nodes that are to stay in PyTorch, with the reasons.
 
     Write-backs and views that the caller must see as views are PyTorch's by nature, so they have
     no reason and do not count as having fallen back.
     """
-    by_nature = {node for node in nodes.calls(graph) if is_write_back(node)}
+    by_nature = {node for node in facts.calls(graph) if is_write_back(node)}
     by_nature.update(_returned_views(graph))
     reasons = dict.fromkeys(_stride_setters(graph), "as_strided reads its strides")
-    for node in Stage(nodes.calls(graph), in_engine=True).ops:
-        if node not in by_nature and node not in reasons and (reason := support.refusal(node)):
+    for node in Stage(facts.calls(graph), in_engine=True).ops:
+        if node in by_nature or node in reasons:
+            continue
+        if reason := excluded.get(node.name) or support.examine(node):
             reasons[node] = reason
     least = min_block_size or (_DEFAULT_MIN_BLOCK_SIZE if reasons else 1)
     while True:
-        stages = _schedule(graph, by_nature | reasons.keys())
+        stages = _schedule(graph, by_nature | reasons.keys(), support.expansions)
         small = [stage for stage in stages if stage.in_engine and len(stage.ops) < least]
         if not small:
             return stages, reasons
@@ -70,30 +77,35 @@ def split(
         reasons |= {node: reason for stage in small for node in stage.ops}
 
 
-def _schedule(graph: fx.Graph, in_torch: set[fx.Node]) -> list[Stage]:
-    """Puts each call in the earliest stage of its kind; even stages are PyTorch's."""
+def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -> list[Stage]:
+    """Puts each call in the earliest stage of its kind. The kinds alternate, PyTorch's first."""
     level: dict[fx.Node, int] = {}
     last_effect = 0
-    for node in nodes.calls(graph):
+    for node in facts.calls(graph):
         earliest = max((level.get(source, 0) for source in node.all_input_nodes), default=0)
         if node.target is operator.getitem and node.args[0] in level:
             level[node] = earliest
             continue
         if is_write_back(node):  # after every read of the old value
             earliest = max(level.values(), default=0)
-        ordered = node in in_torch and nodes.has_effects(node)
+        ordered = node in in_torch and kinds.has_effects(node)
         earliest = max(earliest, last_effect) if ordered else earliest
-        level[node] = earliest + (earliest % 2 == (node in in_torch))
+        is_right_kind = _is_engine_level(earliest) == (node not in in_torch)
+        level[node] = earliest if is_right_kind else earliest + 1
         last_effect = level[node] if ordered else last_effect
     calls = collections.defaultdict(list)
     for node, index in level.items():
         calls[index].append(node)
-    return [Stage(calls[index], in_engine=index % 2 == 1) for index in sorted(calls)]
+    return [Stage(calls[index], _is_engine_level(index), expansions) for index in sorted(calls)]
+
+
+def _is_engine_level(level: int) -> bool:
+    return level % 2 == 1
 
 
 def _returned_views(graph: fx.Graph) -> Iterator[fx.Node]:
     """The views by which an output shares memory with an input, a buffer or another output."""
-    chains = [list(nodes.view_chain(node)) for node in graph.output_node().all_input_nodes]
+    chains = [list(aliasing.view_chain(node)) for node in graph.output_node().all_input_nodes]
     sharers = collections.Counter(chain[-1] for chain in chains)
     for *views, owner in chains:
         if owner.op != "call_function" or is_write_back(owner) or sharers[owner] > 1:
@@ -104,12 +116,12 @@ def _stride_setters(graph: fx.Graph) -> Iterator[fx.Node]:
     """The calls that give an operand of `as_strided` a layout that no engine output has."""
     pending = [
         node.all_input_nodes[0]
-        for node in nodes.calls(graph)
-        if getattr(node.target, "overloadpacket", None) in _READS_STRIDES
+        for node in facts.calls(graph)
+        if kinds.packet(node.target) in _READS_STRIDES
     ]
     while pending:
         node = pending.pop()
-        plain = not nodes.viewed(node) and all(map(is_contiguous_or_false, nodes.tensors(node)))
+        plain = not aliasing.viewed(node) and all(map(is_contiguous_or_false, facts.tensors(node)))
         if node.op == "call_function" and not plain:
             yield node
             pending += node.all_input_nodes

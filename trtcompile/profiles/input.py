@@ -10,6 +10,8 @@ from trtcompile.errors import ProfileError
 
 Shape = tuple[int, ...]
 
+#: The fields of a `Range`.
+CORNERS = ("min", "opt", "max")
 _RANGE_KEYS = ("min_shape", "opt_shape", "max_shape")
 
 
@@ -51,33 +53,34 @@ class Input:
         keys = ("shape", *_RANGE_KEYS)
         given = zip(keys, (shape, min_shape, opt_shape, max_shape), strict=True)
         single = {key: value for key, value in given if value is not None}
-        self._names: tuple[str | None, ...] | None = None
-        self._ranges: tuple[ShapeRange, ...]
+        #: None for an input whose one range serves every profile.
+        self.profile_names: tuple[str | None, ...] | None = None
+        self.ranges: tuple[ShapeRange, ...]
         if profiles is None:
-            self._ranges = (_parse_range(single, "Input"),)
+            self.ranges = (_parse_range(single, "Input"),)
         elif single:
             raise ProfileError(f"Input got both profiles and {', '.join(single)}. Give only one.")
         else:
-            self._names, self._ranges = _parse_profiles(profiles)
+            self.profile_names, self.ranges = _parse_profiles(profiles)
 
     @property
     def profiles(self) -> list[dict[str, Any]] | None:
         """The declared profiles in full, or None for an input with one shape or range."""
-        if self._names is None:
+        if self.profile_names is None:
             return None
         return [
             ({} if name is None else {"name": name}) | _as_dict(axes)
-            for name, axes in zip(self._names, self._ranges, strict=True)
+            for name, axes in zip(self.profile_names, self.ranges, strict=True)
         ]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Input) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return hash((self.dtype, self._names, self._ranges))
+        return hash((self.dtype, self.profile_names, self.ranges))
 
     def __repr__(self) -> str:
-        fields = {"profiles": self.profiles} if self.profiles else _as_dict(self._ranges[0])
+        fields = {"profiles": self.profiles} if self.profiles else _as_dict(self.ranges[0])
         return f"Input({', '.join(f'{k}={v}' for k, v in fields.items())}, dtype={self.dtype})"
 
 

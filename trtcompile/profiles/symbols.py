@@ -9,12 +9,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trtcompile.errors import ProfileError, Unsupported
 from trtcompile.profiles import formula
 from trtcompile.profiles.input import Range, Shape, profile_label
 from trtcompile.profiles.table import Condition, InputSpec, ProfileTable, is_static
+from trtcompile.torch_internals import ValueRanges, bound_sympy
 
 #: A value for each symbol.
 Point = dict[sympy.Symbol, int]
@@ -65,7 +65,7 @@ def operation(expr: sympy.Basic) -> str:
     return name
 
 
-def excludes_only_thin(guard: sympy.Basic) -> bool:
+def excludes_only_0_or_1(guard: sympy.Basic) -> bool:
     """Whether a guard says that an extent is not 0 or not 1, as torch assumes of every size."""
     return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1) and not _wraps(guard.lhs)
 

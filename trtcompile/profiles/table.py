@@ -65,6 +65,10 @@ class ProfileTable:
                 return profile
         raise self._no_fit(shapes, pinned)
 
+    def corner(self, profile: int, which: str) -> list[Shape]:
+        """The inputs' shapes at the profile's "min", "opt" or "max"."""
+        return [tuple(getattr(axis, which) for axis in x.ranges[profile]) for x in self.inputs]
+
     def holds(self, shapes: Sequence[Shape], profile: int) -> bool:
         return not self._misfits(shapes, profile)
 

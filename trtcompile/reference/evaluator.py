@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from trtcompile.errors import TensorRTError
-from trtcompile.library import checked
 from trtcompile.reference import arithmetic, indexing, movement, spatial, transformer  # noqa: F401
 from trtcompile.reference.rounding import widen_attention_scores
 from trtcompile.reference.steps import Declared, Step, Weights, read_steps
+from trtcompile.target.library import (
+    checked,
+)
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -7,8 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trtcompile.library import IS_RTX
 from trtcompile.reference.steps import Step
+from trtcompile.target.library import (
+    library,
+)
+from trtcompile.target.quirks import Quirk
 
 #: How many products a tensor core adds up before it rounds.
 _BLOCK = 16
@@ -19,7 +22,7 @@ _POINTWISE = ("CAST", "ELEMENTWISE", "SELECT")
 
 def factor(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As a product of this type reads it: float32 is rounded to TF32, whatever the flags say."""
-    if dtype != torch.float32 or not IS_RTX:
+    if dtype != torch.float32 or not Quirk.TF32_ROUNDING.affects(library()):
         return x
     half_step = 1 << _DROPPED_BITS - 1
     bits = (x.view(torch.int32) + half_step).bitwise_and_(-2 * half_step)
@@ -30,7 +33,7 @@ def summed(
     share: Callable[[slice], Tensor], length: int, dtype: torch.dtype, taps: int = 1
 ) -> Tensor:
     """Adds up the shares of a product's inner axis. In float16, so is the running sum."""
-    if dtype != torch.float16:
+    if dtype != torch.float16 or not Quirk.FLOAT16_ACCUMULATION.affects(library()):
         return share(slice(None))
     step = max(round(_BLOCK / taps), 1)
     total = share(slice(step))

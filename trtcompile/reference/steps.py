@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 from trtcompile.errors import TrtCompileError
-from trtcompile.library import TORCH_DTYPES, trt
 from trtcompile.reference.rules import RULES, Rule
+from trtcompile.target.library import (
+    torch_dtype,
+    trt,
+)
 
 Weights = Mapping[str, Sequence[torch.Tensor]]
 
@@ -23,10 +26,11 @@ class Declared:
 
     @classmethod
     def of(cls, tensor: Any) -> "Declared":
-        dtype = tensor.dtype
-        if dtype not in TORCH_DTYPES:
-            raise TrtCompileError(f"The reference runtime has no {dtype.name} for '{tensor.name}'.")
-        return cls(tensor.name, TORCH_DTYPES[dtype], tuple(tensor.shape))
+        if (dtype := torch_dtype(tensor.dtype)) is None:
+            raise TrtCompileError(
+                f"The reference runtime has no {tensor.dtype.name} for '{tensor.name}'."
+            )
+        return cls(tensor.name, dtype, tuple(tensor.shape))
 
     def admits(self, value: torch.Tensor) -> bool:
         return (

@@ -10,6 +10,9 @@ from cuda.bindings import driver
 
 from trtcompile.errors import TensorRTError
 
+#: This one handle names another stream in each thread. 0 and 1 name the legacy default stream.
+_PER_THREAD_STREAM = 2
+
 
 def check(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, which returns its status first."""
@@ -55,13 +58,17 @@ def beside_captures() -> Iterator[None]:
         check(driver.cuThreadExchangeStreamCaptureMode(before))
 
 
+def is_default(stream: int) -> bool:
+    return stream <= _PER_THREAD_STREAM
+
+
 def is_capturing(stream: int) -> bool:
     return bool(check(driver.cuStreamIsCapturing(stream)))
 
 
 def is_green(stream: int) -> bool:
     """Whether the stream is confined to some of the GPU's SMs, which a graph launch escapes."""
-    return bool(stream and int(check(driver.cuStreamGetGreenCtx(stream))))
+    return not is_default(stream) and bool(int(check(driver.cuStreamGetGreenCtx(stream))))
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
@@ -102,7 +109,7 @@ class Fence:
         check(driver.cuEventSynchronize(self._event))
 
     def wait(self, stream: int) -> None:
-        if stream != self._stream:
+        if stream != self._stream or stream == _PER_THREAD_STREAM:
             check(driver.cuStreamWaitEvent(stream, self._event, 0))
 
 

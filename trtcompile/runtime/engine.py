@@ -1,5 +1,6 @@
 """`Engine`: one TensorRT plan, with the same interface on every runtime."""
 
+import dataclasses
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -7,38 +8,49 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.errors import ProfileError, TrtCompileError
-from trtcompile.library import trt
 from trtcompile.options import Verbosity
+from trtcompile.profiles.examples import made_up
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO
+from trtcompile.runtime.executors.protocol import Executor
 from trtcompile.runtime.placement import Placement
-from trtcompile.runtime.reference import Evaluate
-from trtcompile.runtime.spec import EngineSpec, Executor
+from trtcompile.target.library import (
+    trt,
+)
+from trtcompile.torch_internals import is_profiling
 
 
 class Engine(Profiled):
     """A TensorRT engine of a compiled model. It touches the GPU only when first used."""
 
-    def __init__(
-        self, spec: EngineSpec, plan: bytes, placement: Placement, evaluate: Evaluate | None = None
-    ) -> None:
+    def __init__(self, artifact: EngineArtifact, placement: Placement) -> None:
         super().__init__()
-        #: The serialized TensorRT engine.
-        self.plan = plan
-        self._spec, self._table, self._evaluate = spec, spec.table, evaluate
-        self._kernels = b""  # those that came in a saved file
+        self._artifact, self.spec = artifact, artifact.spec
+        self.profile_table = artifact.spec.table
         self._pin = AUTO if placement.options.auto_select_profiles else 0
         self._nvtx_verbosity = placement.options.profiling_verbosity
-        self._place(placement)
+        self.place(placement)
+
+    @property
+    def plan(self) -> bytes:
+        """The serialized TensorRT engine."""
+        return self._artifact.plan
+
+    @property
+    def artifact(self) -> EngineArtifact:
+        """With the kernels that have been compiled so far."""
+        kernels = self._executor and self._executor.kernels()
+        return dataclasses.replace(self._artifact, kernels=kernels) if kernels else self._artifact
 
     @property
     def num_optimization_profiles(self) -> int:
-        return len(self._table.names)
+        return len(self.profile_table.names)
 
     def set_active_profile(self, index: int) -> None:
         """Pins this engine for all threads, until `auto_select_profiles` is set again."""
-        if (pin := self._table.index(index)) == AUTO:
+        if (pin := self.profile_table.index(index)) == AUTO:
             raise ProfileError("To select by shape, set auto_select_profiles = True.")
         self._pin = pin
 
@@ -76,59 +88,49 @@ class Engine(Profiled):
                 self._executor.nvtx_verbosity = _code(verbosity)
 
     def forward(self, *inputs: Any) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        outputs = self._run(inputs, AUTO)
+        outputs = self.run(inputs, AUTO)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def extra_repr(self) -> str:
-        names = ", ".join(spec.name for spec in self._table.inputs)
-        return f"inputs=({names}), profiles={len(self._table.names)}, bytes={len(self.plan)}"
+        names = ", ".join(spec.name for spec in self.profile_table.inputs)
+        return f"inputs=({names}), profiles={len(self.profile_table.names)}, bytes={len(self.plan)}"
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_executor": None}
 
-    def _run(self, inputs: Sequence[Any], selected: int) -> list[torch.Tensor]:
-        executor = self._executor or self._load()
-        if not profiler._is_profiler_enabled:  # an idle record_function costs microseconds
-            return executor.run(inputs, self._follow(selected))
-        with profiler.record_function(f"trtcompile::{self._spec.name}"):
-            return executor.run(inputs, self._follow(selected))
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        executor = self._executor or self.executor()
+        if not is_profiling():  # an idle record_function costs microseconds
+            return executor.run(inputs, self.profile_for(profile))
+        with profiler.record_function(f"trtcompile::{self.spec.name}"):
+            return executor.run(inputs, self.profile_for(profile))
 
-    def _follow(self, selected: int) -> int:
+    def profile_for(self, selected: int) -> int:
         """The profile that the model selected, unless this engine is pinned."""
         pin = PINS.get().get(self, self._pin)
         return selected if pin == AUTO else pin
 
-    def _warm_up(self) -> None:
-        executor = self._load()
+    def warm_up(self) -> None:
+        executor, table = self.executor(), self.profile_table
         if self._placement.runtime == "reference":
             return
         last_profile = executor.last_profile
         for profile in range(self.num_optimization_profiles):
-            shapes = [[axis.opt for axis in spec.ranges[profile]] for spec in self._table.inputs]
-            inputs = [
-                torch.zeros(shape, dtype=spec.dtype, device=self._placement.device)
-                if spec.dtype
-                else shape[0]
-                for spec, shape in zip(self._table.inputs, shapes, strict=True)
-            ]
+            inputs = made_up(table, table.corner(profile, "opt"), self._placement.device)
             executor.run(inputs, profile)
             executor.run(inputs, profile)  # captures the CUDA graph
         executor.last_profile = last_profile
         self._placement.cache_kernels(executor)
 
-    def _compiled_kernels(self) -> bytes:
-        return (self._executor and self._executor.kernels()) or self._kernels
-
-    def _place(self, placement: Placement) -> None:
+    def place(self, placement: Placement) -> None:
         self._placement = placement
         self._executor: Executor | None = None
 
-    def _load(self) -> Executor:
+    def executor(self) -> Executor:
+        """The first call loads the plan onto the GPU."""
         with self._placement.lock:
             if self._executor is None:
-                executor = self._placement.executor(
-                    self._spec, self.plan, self._kernels, self._evaluate
-                )
+                executor = self._placement.executor(self._artifact)
                 executor.nvtx_verbosity = _code(self._nvtx_verbosity)
                 self._executor = executor
             return self._executor

@@ -8,16 +8,17 @@ import torch
 from torch import nn
 from torch.autograd import profiler
 
-from trtcompile.diagnostics.report import Report
+from trtcompile.artifact.artifact import Artifact
+from trtcompile.artifact.overlap import overlap
+from trtcompile.artifact.report import Report
 from trtcompile.errors import TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
-from trtcompile.profiles.table import AUTO, ProfileTable
+from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.engine import Engine
+from trtcompile.runtime.model_graphs import ModelGraphs
 from trtcompile.runtime.placement import Placement
-from trtcompile.runtime.program import Program
-from trtcompile.runtime.replay import ModelGraphs
-from trtcompile.runtime.signature import Signature
 from trtcompile.runtime.traced import call_while_tracing
+from trtcompile.torch_internals import autocast_disabled, is_profiling, own_buffers
 
 
 class CompiledModule(Profiled):
@@ -25,30 +26,32 @@ class CompiledModule(Profiled):
 
     _graphs: ModelGraphs | None
     _replays: bool
+    placement: Placement
 
-    def __init__(
-        self,
-        signature: Signature,
-        table: ProfileTable,
-        program: Program,
-        state: Sequence[torch.Tensor],
-        engines: Sequence[Engine],
-        report: Report,
-        placement: Placement,
-    ) -> None:
+    def __init__(self, artifact: Artifact, placement: Placement) -> None:
         super().__init__()
-        self._signature, self._table, self._program, self._report = (
-            signature,
-            table,
-            program,
-            report,
-        )
-        self._engines = tuple(engines)
-        self._parts = nn.ModuleList(engines)  # where `optimization_profile` finds them
-        self._state = [self._adopt(*pair) for pair in zip(program.state, state, strict=True)]
-        self._is_one_engine = program.is_one_engine
+        # The engines and the buffers change with use, so they are kept apart from the rest.
+        self._artifact = dataclasses.replace(artifact, engines=(), state=())
+        self._signature, self._program = artifact.signature, artifact.program
+        self.profile_table = artifact.table
+        self._engines = tuple(Engine(engine, placement) for engine in artifact.engines)
+        self.placement = placement
+        self._parts = nn.ModuleList(self._engines)  # where `optimization_profile` finds them
+        state = zip(artifact.program.state, artifact.state, strict=True)
+        self._state = [self._adopt(name, value.detach().clone()) for name, value in state]
+        self._is_one_engine = artifact.program.is_one_engine
         self._place(placement)
         self.eval()
+
+    @property
+    def artifact(self) -> Artifact:
+        """The model as it is now: with its buffers' values, and the kernels compiled so far."""
+        return dataclasses.replace(
+            self._artifact,
+            engines=tuple(engine.artifact for engine in self._engines),
+            state=tuple(owner[name] for owner, name in self._state),
+            options=self.placement.options,
+        )
 
     @property
     def engines(self) -> list[Engine]:
@@ -58,9 +61,9 @@ class CompiledModule(Profiled):
     @property
     def report(self) -> Report:
         """What runs where, and why."""
-        placement = self._placement
+        placement = self.placement
         return dataclasses.replace(
-            self._report, runtime=placement.runtime, runtime_reason=placement.reason
+            self._artifact.report, runtime=placement.runtime, runtime_reason=placement.reason
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,8 +75,8 @@ class CompiledModule(Profiled):
         if self._program.mutated_inputs:
             self._check_unshared(inputs)
         if self._is_one_engine:
-            outputs = self._program.code.forward(self._engines, profile, *inputs, *state)
-        elif profiler._is_profiler_enabled:  # a replay does not pass through the engines
+            outputs = self._program.run(self._engines, profile, (*inputs, *state))
+        elif is_profiling():  # a replay does not pass through the engines
             with profiler.record_function("trtcompile::model"):
                 outputs = self._run_mixed(inputs, state, profile)
         else:
@@ -86,38 +89,38 @@ class CompiledModule(Profiled):
         It changes no buffer. To prepare other shapes, call the model on them.
         """
         for engine in self._engines:
-            engine._warm_up()
+            engine.warm_up()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_select": None, "_graphs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._place(self._placement)
+        self._place(self.placement)
 
     def _run_mixed(
         self, inputs: Sequence[Any], state: list[torch.Tensor], profile: int
     ) -> list[Any]:
-        engines, placement = self._engines, self._placement
+        engines, placement = self._engines, self.placement
 
         def call(values: Sequence[Any]) -> list[Any]:
-            return self._program.code.forward(engines, profile, *values, *state)
+            return self._program.run(engines, profile, (*values, *state))
 
-        # Neither may reach the PyTorch ops alone: the engines would not follow.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        # Engines ignore autograd and autocast, so the PyTorch ops between them must too.
+        with torch.no_grad(), autocast_disabled():
             if not self._replays:
                 return call(inputs)
             if self._graphs is None:
                 capacity = placement.options.max_cuda_graphs
                 self._graphs = ModelGraphs(engines, placement.device, capacity)
-            profiles = [engine._follow(profile) for engine in engines]
+            profiles = [engine.profile_for(profile) for engine in engines]
             outputs = self._graphs.run(call, inputs, (*profiles, *[x.data_ptr() for x in state]))
         for engine, used in zip(engines, profiles, strict=True):
-            engine._load().last_profile = used  # a replay does not pass through the engines
+            engine.executor().last_profile = used  # a replay does not pass through the engines
         return outputs
 
     def _check_unshared(self, inputs: Sequence[Any]) -> None:
-        specs = self._table.inputs
+        specs = self.profile_table.inputs
         storages = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)]
         if len(set(storages)) == len(storages):
             return  # spares a model with many caches the comparison of every pair
@@ -130,32 +133,40 @@ class CompiledModule(Profiled):
                     )
 
     def _adopt(self, name: str, value: torch.Tensor) -> tuple[dict[str, Any], str]:
-        """Registers a buffer under its original name, and returns where to look it up."""
+        """Registers a buffer under its original name, and returns where to look it up.
+
+        A name that an attribute of this class has, such as `report`, gets a trailing underscore.
+        """
         owner: nn.Module = self
         *path, leaf = name.split(".")
         for part in path:
-            part += "_" * (part not in owner._modules and hasattr(owner, part))
-            if part not in owner._modules:
+            children = dict(owner.named_children())
+            if part not in children and hasattr(owner, part):
+                part += "_"
+            if part not in children:
                 owner.add_module(part, nn.Module())
             owner = owner.get_submodule(part)
-        leaf += "_" * hasattr(owner, leaf)
+        if hasattr(owner, leaf):
+            leaf += "_"
         owner.register_buffer(leaf, value)
-        return owner._buffers, leaf
+        return own_buffers(owner), leaf
 
     def _place(self, placement: Placement) -> None:
-        self._placement = placement
-        self._select = self._table.selector(placement.device)
+        self.placement = placement
+        self._select = self.profile_table.selector(placement.device)
         self._graphs = None
         on_gpu = placement.runtime != "reference" and bool(self._engines)
         self._replays = on_gpu and placement.options.cuda_graphs and self._program.capturable
         for engine in self._engines:
-            engine._place(placement)
+            engine.place(placement)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Serves `.to()`, `.cuda()` and the like."""
-        source = self._placement.device
+        source = self.placement.device
         floats = {
-            spec.dtype for spec in self._table.inputs if spec.dtype and spec.dtype.is_floating_point
+            spec.dtype
+            for spec in self.profile_table.inputs
+            if spec.dtype and spec.dtype.is_floating_point
         }
         for dtype in floats or {torch.float32}:
             if (moved := fn(torch.empty(0, dtype=dtype, device=source))).dtype != dtype:
@@ -163,18 +174,9 @@ class CompiledModule(Profiled):
                     f"An engine's types are fixed. Convert to {moved.dtype} before compiling."
                 )
         if moved.device != source:
-            self._place(Placement(moved.device, self._placement.options))
-            self._program.move(source, moved.device)
+            self._place(Placement(moved.device, self.placement.options))
+            self._artifact = self._artifact.to(self.placement.device)
+            self._program = self._artifact.program
             for owner, name in self._state:
                 owner[name] = owner[name].to(moved.device)
         return self
-
-
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the two spans of memory meet, whatever the gaps within them."""
-
-    def end(x: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)

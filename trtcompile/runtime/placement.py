@@ -1,5 +1,6 @@
 """Decides which runtime serves a model on a device, and holds what its engines share there."""
 
+import dataclasses
 import functools
 import threading
 import weakref
@@ -8,19 +9,25 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.cache.kernels import KernelEntry
+from trtcompile.cache.store import Cache
 from trtcompile.errors import TrtCompileError
-from trtcompile.library import IS_RTX
 from trtcompile.options import Options
-from trtcompile.runtime import cpp, cuda
-from trtcompile.runtime.python import PythonExecutor
-from trtcompile.runtime.reference import Evaluate, ReferenceExecutor
-from trtcompile.runtime.spec import EngineSpec, Executor
-from trtcompile.runtime.workspace import Workspace
-from trtcompile.storage.cache import Cache
-from trtcompile.storage.kernels import KernelEntry
+from trtcompile.runtime import cuda
+from trtcompile.runtime.executors import cpp
+from trtcompile.runtime.executors.evaluating import ReferenceExecutor
+from trtcompile.runtime.executors.protocol import Executor
+from trtcompile.runtime.executors.python import PythonExecutor
+from trtcompile.runtime.executors.workspace import Workspace
+from trtcompile.target.library import (
+    library,
+)
 
 
 class Placement:
+    """A device, a runtime and the options for running. It makes the executors of one model."""
+
     def __init__(self, device: torch.device, options: Options) -> None:
         if device.type not in ("cpu", "cuda"):
             raise TrtCompileError(f"Models run on a CUDA device or the CPU, not on {device}.")
@@ -34,27 +41,26 @@ class Placement:
     def __reduce__(self) -> tuple[Any, ...]:
         return Placement, (self.device, self.options)
 
-    def executor(
-        self, spec: EngineSpec, plan: bytes, kernels: bytes, evaluate: Evaluate | None
-    ) -> Executor:
+    def executor(self, engine: EngineArtifact) -> Executor:
         if self.runtime == "reference":
-            return ReferenceExecutor(spec, evaluate, self.device)
-        create = cpp.executor if self.runtime == "cpp" else PythonExecutor
-        if not IS_RTX or (cache := Cache.of(self.options)) is None:
-            return create(spec, plan, kernels, self.options, self._workspace)
+            return ReferenceExecutor(engine, self.device)
+        create = cpp.CppExecutor if self.runtime == "cpp" else PythonExecutor
+        if not library().is_rtx or (cache := Cache.of(self.options)) is None:
+            return create(engine, self.options, self._workspace)
         gpu = torch.cuda.get_device_name(self.device), cuda.check(driver.cuDriverGetVersion())
-        entry = KernelEntry(cache, plan, (gpu, self.options.specialize_kernels))
-        executor = create(spec, plan, entry.read() or kernels, self.options, self._workspace)
+        entry = KernelEntry(cache, engine.plan, (gpu, self.options.specialize_kernels))
+        engine = dataclasses.replace(engine, kernels=entry.read() or engine.kernels)
+        executor = create(engine, self.options, self._workspace)
         self._entries[executor] = entry
         # Not tied to the engine: it may be collected while another holds the workspace's lock.
         # At exit finalizers run newest first, so this one precedes the executor's own.
-        weakref.finalize(self, entry.update, executor)
+        weakref.finalize(self, entry.update, executor.kernels)
         return executor
 
     def cache_kernels(self, executor: Executor) -> None:
         """Does now what otherwise waits until the model is freed or the process ends."""
         if executor in self._entries:
-            self._entries[executor].update(executor)
+            self._entries[executor].update(executor.kernels)
 
     @functools.cached_property
     def _workspace(self) -> Any:
@@ -68,12 +74,12 @@ def _choose(device: torch.device, wanted: str) -> tuple[str, str]:
             f"runtime={wanted!r} needs a GPU, but the model is on the CPU. "
             "Move it to a GPU, or use runtime='auto'."
         )
-    if wanted == "cpp" and (obstacle := cpp.obstacle()):
-        raise TrtCompileError(f"runtime='cpp' is unusable: {obstacle}. Use runtime='python'.")
+    if wanted == "cpp" and (problem := cpp.why_unusable()):
+        raise TrtCompileError(f"runtime='cpp' is unusable: {problem}. Use runtime='python'.")
     if wanted != "auto":
         return wanted, "as requested"
     if device.type == "cpu":
         return "reference", "the model is on the CPU"
-    if obstacle := cpp.obstacle():
-        return "python", obstacle
+    if problem := cpp.why_unusable():
+        return "python", problem
     return "cpp", "the fastest that is usable"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from trtcompile.torch_internals import hidden_from_dynamo
 
 
 # Unlike torch.compiler.disable, this imports Dynamo only when called, and wraps only once.
-@torch._disable_dynamo
+@hidden_from_dynamo
 def call_while_tracing(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Breaks the caller's graph: pins and profiles are then looked up at each call, not traced."""
     return forward(*args, **kwargs)

@@ -1,0 +1,87 @@
+"""Every form of every decision can be forced, gives another engine, and matches eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_matches, compile_model, ranged
+from torch import nn
+
+from trtcompile import TrtCompileError
+from trtcompile.artifact.choices import FORMS, Choices
+
+ROWS = [(1, 1, 512), (1, (2, 4, 8), 512)]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(512, 16), nn.Linear(512, 16)
+
+    def forward(self, x):
+        return self.gate(x).sigmoid() * self.up(x)
+
+
+class Attend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys, self.values = (nn.Buffer(torch.randn(1, 2, 512, 16)) for _ in range(2))
+
+    def forward(self, query):
+        return F.scaled_dot_product_attention(query, self.keys, self.values)
+
+
+#: By decision or the start of one: the model, its input's profiles, and options.
+CASES = {
+    "projections": (Gated, ROWS, {}),
+    "linear": (lambda: nn.Linear(512, 16), ROWS, {}),
+    "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
+    "attention": (Attend, [(1, 2, 1, 16), (1, 2, (2, 4, 8), 16)], {}),
+    "convolution": (lambda: nn.Conv2d(3, 8, 5, 2, 2), [((1, 2, 3), 3, 12, 12)], {}),
+    "max_pool": (lambda: nn.MaxPool2d(3, 2, 1), [((1, 2, 3), 3, 12, 12)], {}),
+}
+
+
+@pytest.mark.parametrize("decision", FORMS)
+def test_each_form_matches_eager(decision):
+    create, profiles, options = CASES.get(decision) or CASES[decision.partition(".")[0]]
+    model = create().half()
+    if options:  # weights that int8 holds exactly
+        model.weight.data = torch.randint(-127, 128, (16, 512)).half() / 1024
+        model.weight.data[:, 0] = 127 / 1024
+    shapes = [[n if isinstance(n, int) else n[2] for n in axes] for axes in profiles]
+    plans = set()
+    for form in FORMS[decision]:
+        choices = Choices({(decision, ""): form})
+        inputs = [ranged(*profiles, dtype=torch.half)]
+        fast = compile_model(model, inputs, choices=choices, **options)
+        assert_matches(fast, model, *((torch.randn(shape).half(),) for shape in shapes))
+        assert fast.artifact.choices == choices
+        plans.add(fast.engines[0].plan)
+    assert len(plans) == len(FORMS[decision])
+
+
+def test_a_form_can_be_forced_for_one_node_or_one_size():
+    model, x = nn.Sequential(*[nn.MaxPool2d(2)] * 2), torch.randn(1, 2, 8, 8)
+
+    def plan(**places):
+        forms = {("max_pool", place): form for place, form in places.items()}
+        return compile_model(model, [x], choices=Choices(forms)).engines[0].plan
+
+    second = plan(max_pool2d_1="layer")
+    assert second not in (plan(), plan(**{"": "layer"}))
+    assert second == plan(**{"aten.max_pool2d.default(float32[1, 2, 4, 4])": "layer"})
+    assert second == plan(**{"": "layer", "max_pool2d": "slices"})
+
+
+def test_an_op_can_be_left_to_pytorch():
+    choices, x = Choices(in_torch={"cos": "it was chosen"}), torch.randn(3)
+    fast = compile_model(
+        lambda x: x.sin().cos().exp(), [x], choices=choices, engines=2, fallbacks=1
+    )
+    assert_matches(fast, lambda x: x.sin().cos().exp(), (x,))
+    assert fast.report.fallbacks[0].reason == "it was chosen"
+
+
+def test_an_unknown_form_is_refused():
+    with pytest.raises(TrtCompileError, match="'max_pool' has no form 'fast'"):
+        Choices({("max_pool", ""): "fast"})

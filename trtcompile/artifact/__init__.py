@@ -1,0 +1,1 @@
+"""What was compiled, as data that holds no GPU state."""

@@ -1,0 +1,190 @@
+"""A call signature as plain data. A class that this process has not imported gets a stand-in."""
+
+import collections
+import functools
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trtcompile.artifact.format import values
+from trtcompile.artifact.format.container import index, typed
+from trtcompile.artifact.signature import Signature
+from trtcompile.errors import TrtCompileError
+from trtcompile.torch_internals import pytree
+
+_SEQUENCES = {"tuple": tuple, "list": list}
+_MAPPINGS = {"dict": dict, "ordered_dict": collections.OrderedDict}
+_LEAF = pytree.tree_structure(0)
+
+
+class Record(collections.OrderedDict):
+    """Stands in for a class of arguments or results. Fields are read by name, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        by_position = isinstance(key, int | slice)
+        return tuple(self.values())[key] if by_position else super().__getitem__(key)
+
+
+def encode(signature: Signature) -> dict[str, Any]:
+    return {
+        "positional": list(signature.positional),
+        "arguments": [[name, _encode(spec)] for name, spec in signature.arguments.items()],
+        "constants": [[i, values.encode(value)] for i, value in signature.constants.items()],
+        "defaults": {name: values.encode(value) for name, value in signature.defaults.items()},
+        "output": _encode(signature.output),
+    }
+
+
+def decode(data: Any) -> Signature:
+    arguments = {typed(name, str): _accepting(_decode(spec)) for name, spec in data["arguments"]}
+    leaves = sum(spec.num_leaves for spec in arguments.values())
+    return Signature(
+        tuple(typed(name, str) for name in typed(data["positional"], list)),
+        arguments,
+        {index(i, leaves): values.decode(value) for i, value in data["constants"]},
+        {name: values.decode(value) for name, value in data["defaults"].items()},
+        _decode(data["output"]),
+    )
+
+
+def _encode(spec: pytree.TreeSpec) -> Any:
+    if spec.is_leaf():
+        return None
+    data: dict[str, Any] = {"children": [_encode(child) for child in spec.children()]}
+    for kind, container in (_SEQUENCES | _MAPPINGS).items():
+        if spec.type is container:
+            keys = {"keys": values.encode(list(spec.context))} if kind in _MAPPINGS else {}
+            return data | {"kind": kind} | keys
+    if spec.type is collections.defaultdict:  # its factory is code
+        return data | {"kind": "dict", "keys": values.encode(list(spec.context[1]))}
+    if spec.type is collections.namedtuple:
+        fields = list(spec.context._fields)
+        return data | {"kind": "namedtuple", "class": _name(spec.context), "fields": fields}
+    data |= {"kind": "class", "class": _name(spec.type), "fields": _fields(spec)}
+    try:
+        return data | {"context": values.encode(spec.context)}
+    except TrtCompileError:
+        raise values.unsavable(f"a {_name(spec.type)} whose context is not plain data") from None
+
+
+def _decode(data: Any) -> pytree.TreeSpec:
+    if data is None:
+        return _LEAF
+    kind, children = data["kind"], [_decode(child) for child in typed(data["children"], list)]
+    if kind in _SEQUENCES:
+        return pytree.TreeSpec(_SEQUENCES[kind], None, children)
+    labels = values.decode(typed(data["keys" if kind in _MAPPINGS else "fields"], list))
+    if not len(set(labels)) == len(labels) == len(children):
+        raise ValueError(f"{len(children)} items cannot have the labels {labels}")
+    if kind in _MAPPINGS:
+        return pytree.TreeSpec(_MAPPINGS[kind], labels, children)
+    name, fields = typed(data["class"], str), tuple(typed(label, str) for label in labels)
+    if kind == "namedtuple":
+        return pytree.TreeSpec(collections.namedtuple, _namedtuple(name, fields), children)
+    if kind != "class":
+        raise ValueError(f"{kind!r} is no kind of structure")
+    context = values.decode(data["context"])
+    for known in reversed(list(pytree.SUPPORTED_NODES)):  # the latest definition of that name
+        if isinstance(known, type) and not issubclass(known, Record) and _name(known) == name:
+            return pytree.TreeSpec(known, context, children)
+    return pytree.TreeSpec(_record(name, fields, json.dumps(data["context"])), context, children)
+
+
+def _name(cls: Any) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _fields(spec: pytree.TreeSpec) -> list[str]:
+    """What the class calls its children, or else their positions."""
+    node = pytree.SUPPORTED_NODES[spec.type]
+    try:
+        instance = node.unflatten_fn([torch.empty(0) for _ in spec.children()], spec.context)
+        keys: Any = [key for key, _ in node.flatten_with_keys_fn(instance)[0]]  # type: ignore[misc]
+        names = [str(key.name if hasattr(key, "name") else key.key) for key in keys]
+    except Exception:  # the class's own code, which may want real children or have no keys
+        names = []
+    return names if len(set(names)) == spec.num_children else [*map(str, range(spec.num_children))]
+
+
+def _namedtuple(name: str, fields: tuple[str, ...]) -> type:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # getattr could make a lazy module import
+    if pytree.is_namedtuple_class(found) and found._fields == fields:
+        return found
+    return _new_namedtuple(name, fields)
+
+
+@functools.cache
+def _new_namedtuple(name: str, fields: tuple[str, ...]) -> type:
+    return _rename(collections.namedtuple("StandIn", fields, rename=True), name)
+
+
+@functools.cache
+def _record(name: str, fields: tuple[str, ...], encoded_context: str) -> type:
+    cls = _rename(type("StandIn", (Record,), {"_fields": fields}), name)
+    context = values.decode(json.loads(encoded_context))
+    pytree.register_pytree_node(
+        cls,
+        lambda record: (list(record.values()), context),
+        lambda children, _: cls(zip(fields, children, strict=True)),
+        flatten_with_keys_fn=lambda record: (
+            [(pytree.MappingKey(key), value) for key, value in record.items()],
+            context,
+        ),
+    )
+    return cls
+
+
+def _rename(cls: Any, name: str) -> Any:
+    """Under the original's name a stand-in prints like it, and is saved as it."""
+    cls.__module__, _, cls.__qualname__ = name.partition(":")
+    cls.__name__ = cls.__qualname__.rpartition(".")[2]
+    return cls
+
+
+class _ByFields(pytree.TreeSpec):
+    """An argument with classes in it. The caller's may be others, if they have the same fields."""
+
+    def flatten_up_to(self, tree: Any) -> list[Any]:
+        return _flatten(self, tree)
+
+
+def _accepting(spec: pytree.TreeSpec) -> pytree.TreeSpec:
+    children: Any = spec.children()
+    return _ByFields(spec.type, spec.context, children) if _has_fields(spec) else spec
+
+
+def _has_fields(spec: pytree.TreeSpec) -> bool:
+    return _goes_by_fields(spec) or any(map(_has_fields, spec.children()))
+
+
+def _goes_by_fields(spec: pytree.TreeSpec) -> bool:
+    is_record = isinstance(spec.type, type) and issubclass(spec.type, Record)
+    return is_record or spec.type is collections.namedtuple
+
+
+def _flatten(spec: pytree.TreeSpec, value: Any) -> list[Any]:
+    if spec.is_leaf():
+        return [value]
+    if _goes_by_fields(spec):
+        fields = (spec.context if spec.type is collections.namedtuple else spec.type)._fields
+        given = value._asdict() if pytree.is_namedtuple_instance(value) else value
+        given = given if isinstance(given, Mapping) else getattr(value, "__dict__", {})
+        present = [name for name, item in given.items() if item is not None or name in fields]
+        if set(present) != set(fields):
+            raise ValueError(f"expected the fields {list(fields)}, but got {present}.")
+        children = [given[name] for name in fields]
+    else:
+        shallow = pytree.TreeSpec(spec.type, spec.context, [_LEAF] * spec.num_children)
+        children = shallow.flatten_up_to(value)
+    return [x for pair in zip(spec.children(), children, strict=True) for x in _flatten(*pair)]

@@ -1,0 +1,138 @@
+"""Profile tables, engine bindings, choices and the report, as plain data."""
+
+from typing import Any
+
+import torch
+
+from trtcompile.artifact.bindings import EngineSpec, OutputSpec
+from trtcompile.artifact.choices import FORMS, Choices
+from trtcompile.artifact.format import values
+from trtcompile.artifact.format.container import index, typed
+from trtcompile.artifact.report import EngineSummary, Fallback, Report
+from trtcompile.profiles.formula import OPERATORS, Formula
+from trtcompile.profiles.input import Range
+from trtcompile.profiles.table import Condition, InputSpec, ProfileTable
+
+
+def encode_table(table: ProfileTable) -> dict[str, Any]:
+    inputs = [
+        {
+            "name": spec.name,
+            "dtype": spec.dtype and values.enum_name(spec.dtype),
+            "ranges": [[list(axis) for axis in shape] for shape in spec.ranges],
+        }
+        for spec in table.inputs
+    ]
+    conditions = [{"holds": _encode_formula(c.holds), "text": c.text} for c in table.conditions]
+    return {"profiles": list(table.names), "inputs": inputs, "conditions": conditions}
+
+
+def decode_table(data: Any) -> ProfileTable:
+    names = tuple(typed(name, str, None) for name in typed(data["profiles"], list))
+    if not names:
+        raise ValueError("it has no profile")
+    inputs = tuple(_decode_input(entry, len(names)) for entry in typed(data["inputs"], list))
+    conditions = tuple(
+        Condition(_decode_formula(entry["holds"], inputs), typed(entry["text"], str))
+        for entry in typed(data["conditions"], list)
+    )
+    return ProfileTable(names, inputs, conditions)
+
+
+def encode_spec(spec: EngineSpec) -> dict[str, Any]:
+    outputs = [
+        {"name": out.name, "dtype": values.enum_name(out.dtype), "updates": out.updates}
+        for out in spec.outputs
+    ]
+    return {"name": spec.name, "table": encode_table(spec.table), "outputs": outputs}
+
+
+def decode_spec(data: Any) -> EngineSpec:
+    table = decode_table(data["table"])
+    outputs = tuple(
+        OutputSpec(
+            typed(out["name"], str),
+            values.enum(out["dtype"], torch.dtype),
+            None if out["updates"] is None else index(out["updates"], len(table.inputs)),
+        )
+        for out in typed(data["outputs"], list)
+    )
+    return EngineSpec(typed(data["name"], str), table, outputs)
+
+
+def encode_report(report: Report) -> dict[str, Any]:
+    return {
+        "engines": [
+            {
+                "name": e.name,
+                "ops": e.num_ops,
+                "bytes": e.plan_bytes,
+                "table": encode_table(e.table),
+            }
+            for e in report.engines
+        ],
+        "fallbacks": [
+            {"op": f.op, "reason": f.reason, "source": f.source} for f in report.fallbacks
+        ],
+        "target": report.target,
+    }
+
+
+def decode_report(data: Any) -> Report:
+    engines = tuple(
+        EngineSummary(
+            typed(e["name"], str),
+            typed(e["ops"], int),
+            typed(e["bytes"], int),
+            decode_table(e["table"]),
+        )
+        for e in typed(data["engines"], list)
+    )
+    fallbacks = tuple(
+        Fallback(*(typed(f[key], str) for key in ("op", "reason", "source")))
+        for f in typed(data["fallbacks"], list)
+    )
+    return Report(engines, fallbacks, typed(data.get("target", ""), str))
+
+
+def encode_choices(choices: Choices) -> dict[str, Any]:
+    forms = [[decision, place, form] for (decision, place), form in choices.forms.items()]
+    return {"forms": forms, "in_torch": dict(choices.in_torch)}
+
+
+def decode_choices(data: Any) -> Choices:
+    """Leaves out forms that this version does not know, since the plans do not depend on them."""
+    forms = {(d, typed(p, str)): f for d, p, f in data["forms"] if f in FORMS.get(d, ())}
+    return Choices(forms, {node: typed(why, str) for node, why in data["in_torch"].items()})
+
+
+def _decode_input(data: Any, num_profiles: int) -> InputSpec:
+    name = typed(data["name"], str)
+    dtype = None if data["dtype"] is None else values.enum(data["dtype"], torch.dtype)
+    ranges = tuple(
+        tuple(Range(*(typed(size, int) for size in axis)) for axis in typed(shape, list))
+        for shape in typed(data["ranges"], list)
+    )
+    ranks, lowest = {len(shape) for shape in ranges}, 0 if dtype else -(2**63)
+    ordered = all(lowest <= r.min <= r.opt <= r.max < 2**63 for shape in ranges for r in shape)
+    if len(ranges) != num_profiles or len(ranks) != 1 or not (dtype or ranks == {1}) or not ordered:
+        raise ValueError(f"input {name!r} does not have one valid range for each profile and axis")
+    return InputSpec(name, dtype, ranges)
+
+
+def _encode_formula(formula: Formula) -> Any:
+    if isinstance(formula, tuple):
+        return [formula[0], *map(_encode_formula, formula[1:])]
+    return values.encode(formula)
+
+
+def _decode_formula(data: Any, inputs: tuple[InputSpec, ...]) -> Formula:
+    if not isinstance(data, list):
+        return typed(values.decode(data), bool, int, float)
+    name, *operands = data
+    if name == "size":
+        which, axis = operands
+        return name, which, index(axis, len(inputs[index(which, len(inputs))].ranges[0]))
+    if name not in OPERATORS:
+        raise ValueError(f"it names {name!r}, which is no size arithmetic")
+    return name, *(_decode_formula(operand, inputs) for operand in operands)

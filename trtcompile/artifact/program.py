@@ -1,0 +1,81 @@
+"""`Program`: the part of a compiled model that runs in PyTorch and calls the engines."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from trtcompile.artifact import ops  # noqa: F401  (registers operators that a program may call)
+from trtcompile.torch_internals import OperatorBase
+
+
+class Runnable(Protocol):
+    """What a program needs of an engine."""
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Program:
+    #: `forward(engines, profile, *inputs, *state)` returns the flat list of outputs.
+    code: fx.GraphModule
+    #: The names, in the original model, of the buffers that calls change.
+    state: tuple[str, ...]
+    #: The indices of the inputs that calls write to.
+    mutated_inputs: tuple[int, ...]
+    #: Whether a CUDA graph of a whole call would do what the call does.
+    capturable: bool
+
+    def run(self, engines: Sequence[Runnable], profile: int, values: Sequence[Any]) -> list[Any]:
+        """`values` are the flat inputs, and then the state."""
+        return self.code.forward(engines, profile, *values)
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Whether a call is one engine's, with no torch operator beside it."""
+        nodes = self.code.graph.nodes
+        has_operators = any(isinstance(node.target, OperatorBase) for node in nodes)
+        return sum(engine_called(node) is not None for node in nodes) == 1 and not has_operators
+
+    def moved(self, source: torch.device, target: torch.device) -> "Program":
+        """With the constants and the `device` arguments that are on `source` on `target`."""
+
+        def rebind(argument: Any) -> Any:
+            here = isinstance(argument, torch.device) and argument.type == source.type
+            return target if here else argument
+
+        def move(held: Any) -> Any:
+            if not isinstance(held, fx.GraphModule):
+                return held.to(rebind(held.device)) if torch.is_tensor(held) else held
+            graph = copy.deepcopy(held.graph)
+            for node in graph.nodes:
+                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), rebind)
+            names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+            return fx.GraphModule({n: move(operator.attrgetter(n)(held)) for n in names}, graph)
+
+        return dataclasses.replace(self, code=move(self.code))
+
+
+class ProgramGraph:
+    """The graph of a program under construction, which begins with the engines and the profile."""
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self._engines, self._profile = map(self.graph.placeholder, ("_engines", "_profile"))
+
+    def call_engine(self, index: int, inputs: Sequence[Any]) -> fx.Node:
+        engine = self.graph.call_function(operator.getitem, (self._engines, index))
+        return self.graph.call_method(Runnable.run.__name__, (engine, [*inputs], self._profile))
+
+
+def engine_called(node: Any) -> tuple[int, list[Any]] | None:
+    """The index and the inputs of the engine that this node of a program runs, if it runs one."""
+    if (node.op, node.target) != ("call_method", Runnable.run.__name__):
+        return None
+    engine, inputs, _ = node.args
+    return engine.args[1], inputs

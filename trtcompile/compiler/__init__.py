@@ -1,0 +1,1 @@
+"""The pipeline: a graph, a target and choices in, an artifact out."""

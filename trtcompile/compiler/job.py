@@ -1,0 +1,28 @@
+"""`Job`: all that the compiler is given, except for the choices that it may try in turn."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from trtcompile.artifact.signature import Signature
+from trtcompile.options import Options
+from trtcompile.profiles.symbols import Symbols
+from trtcompile.profiles.table import ProfileTable
+from trtcompile.target.target import Target
+
+
+@dataclass(frozen=True)
+class Job:
+    #: As traced, and functional up to the write-backs at its end. The compiler never changes it.
+    graph: fx.Graph
+    signature: Signature
+    table: ProfileTable
+    symbols: Symbols
+    device: torch.device
+    options: Options
+    target: Target
+
+    @property
+    def runs_on_reference(self) -> bool:
+        return self.device.type == "cpu" or self.options.runtime == "reference"

@@ -1,0 +1,1 @@
+"""Alternative networks for one op, among which `Choices` selects."""

@@ -1,0 +1,81 @@
+"""Forms of a matmul that keep the GPU busy when it has few rows."""
+
+from collections.abc import Callable
+
+import torch
+
+from trtcompile.network.size import larger, splits_at_one
+from trtcompile.network.tensor import Tensor, concat, replace, where
+from trtcompile.target.quirks import Quirk
+
+Form = Callable[[Tensor], Tensor]
+
+
+def by_row_count(
+    decision: str, x: Tensor, one_row: Form, several_rows: Form, pays: bool = True
+) -> Tensor:
+    """Uses `one_row` in each profile that fixes axis -2 at one, and `several_rows` in the others.
+
+    For one row, the kernels that TensorRT-RTX generates for a multiply and a reduction beat its
+    matmul kernels, and absorb the neighbouring ops. Both branches go into the network. In any
+    profile one gets every row and the other gets none, and the builder drops the empty one.
+    """
+    net, rows = x.net, x.shape[-2]
+    pays = pays and net.target.has(Quirk.SLOW_ONE_ROW_MATMUL)
+    if not splits_at_one(rows) or not net.takes(decision, "reduction", by_default=pays):
+        return several_rows(x)
+    if rows == 1:
+        return one_row(x)
+    single = larger(2 - rows, 0)  # 1 where there is one row, else 0
+    parts = [one_row(x.narrow(-2, 0, single)), several_rows(x.narrow(-2, 0, rows - single))]
+    return concat(parts, -2).reshape(replace(parts[0].shape, parts[0].ndim - 2, rows))
+
+
+def as_reduction(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.mT` as a multiply and a sum, both in float32, which the builder makes one kernel."""
+    rows, columns = a.unsqueeze(-2), b.unsqueeze(-3)
+    if columns.value is not None and columns.dtype != torch.float32:
+        # The builder would fold a cast of the weights, and store them in float32. This makes them
+        # depend on the input, and changes no result: a NaN there gives a NaN either way.
+        columns = where(rows.isnan(), rows, columns)
+    return (rows.precise() * columns.precise()).reduce("SUM", [-1])
+
+
+def computed_once(x: Tensor, pays: bool = True) -> Tensor:
+    """A fusion barrier before a reduction.
+
+    TensorRT-RTX inlines the ops that produce `x` into the next reduction, and reruns them for each
+    of its outputs. Averaging 64 copies forces `x` into memory; fewer would be unrolled.
+    """
+    pays = pays and x.net.target.has(Quirk.INLINED_PRODUCERS)
+    if not x.net.takes("linear.one_row_input", "barrier", by_default=pays):
+        return x
+    copies = x.precise().unsqueeze(-1).expand((*x.shape, 64))
+    return copies.reduce("AVG", [-1]).to(x.dtype)
+
+
+class SplitK:
+    """Turns a matmul into a batch of shorter ones, which run side by side, and a sum.
+
+    It stays whole unless the inner axis of `x` divides evenly, and torch allows partial sums to be
+    rounded.
+    """
+
+    def __init__(self, decision: str, x: Tensor, count: int, pays: bool = True) -> None:
+        target, length = x.net.target, x.shape[-1]
+        divides = isinstance(length, int) and length % (64 * count) == 0
+        is_possible = divides and x.dtype in target.precision.rounded_partial_sums
+        pays = pays and target.has(Quirk.NO_SPLIT_K)
+        is_split = is_possible and x.net.takes(decision, "split", by_default=pays)
+        self._count = count if is_split else 1
+
+    def split(self, x: Tensor, dim: int = -1) -> Tensor:
+        """Divides an operand's inner axis, `dim`, among a new batch axis at -3."""
+        if self._count == 1:
+            return x
+        axis = x.axis(dim)
+        shares = (*x.shape[:axis], self._count, x.shape[axis] // self._count, *x.shape[axis + 1 :])
+        return x.reshape(shares).transpose(axis, -3)
+
+    def total(self, products: Tensor) -> Tensor:
+        return products if self._count == 1 else products.precise().reduce("SUM", [-3])

@@ -1,0 +1,1 @@
+"""Calls the converters for the nodes of an FX graph."""

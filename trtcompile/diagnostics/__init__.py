@@ -1,1 +1,0 @@
-"""Reports, verification and profiling."""

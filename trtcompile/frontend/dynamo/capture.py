@@ -1,0 +1,182 @@
+"""Reads a graph from Dynamo while its trace is still open, and restates it for `torch.export`."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx, nn
+
+from trtcompile.frontend.dynamo.floats import absorb_float
+from trtcompile.profiles.input import Range
+from trtcompile.profiles.table import InputSpec
+from trtcompile.torch_internals import (
+    InstructionTranslator,
+    LocalSource,
+    TensorProperty,
+    TensorPropertySource,
+    assume,
+    dynamo_config,
+    is_buffer_source,
+    marked_maximum,
+    pytree,
+    version_of,
+)
+
+
+class Argument(NamedTuple):
+    """An input of the graph. As in an `InputSpec`, an int has no dtype and one axis."""
+
+    name: str
+    dtype: torch.dtype | None
+    shape: tuple[sympy.Expr, ...]
+
+
+class Capture:
+    """A Dynamo graph, with its arguments sorted into inputs, sizes, floats and weights.
+
+    It holds no tensor of the call that was traced: the graph outlives it, and serves other calls.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, values: Sequence[Any], declared: Mapping[int, InputSpec]
+    ) -> None:
+        """`declared` holds the declared inputs, by the id of the tensor that this call passes."""
+        self.original = module
+        self._graph = copy.deepcopy(module.graph)
+        #: Those that the graph needs, by position. A size that a tensor tells is not among them.
+        self.arguments: dict[int, Argument] = {}
+        #: The positions of parameters and buffers that the graph only reads, and of Python floats.
+        self.weights: list[int] = []
+        self.floats: list[int] = []
+        #: Each size that has a declared range in every profile.
+        self.declared: list[tuple[sympy.Expr, tuple[Range, ...]]] = []
+        #: The upper bounds given to `mark_dynamic`.
+        self.marked: dict[sympy.Expr, int] = {}
+
+        #: By position, the arguments that are sizes.
+        self.sizes: dict[int, sympy.Expr] = {}
+        originals = module.graph.find_nodes(op="placeholder")
+        for index, node in enumerate(self._graph.find_nodes(op="placeholder")):
+            origin = originals[index].meta["grapharg"]
+            if not origin.pass_arg_as_tensor or origin.is_tensor:
+                continue
+            # dynamic=True makes a variable of every float, a layer's constants included.
+            seen_to_vary = dynamo_config.assume_static_by_default
+            absorb_float(node, seen_to_vary or isinstance(origin.source, LocalSource))
+            if node.users:
+                self.floats.append(index)
+        for index, node in enumerate(self._graph.find_nodes(op="placeholder")):
+            self._read(index, node, originals[index].meta["grapharg"], values[index], declared)
+        axes = {size for x in self.arguments.values() if x.dtype for size in x.shape}
+        for index, size in self.sizes.items():
+            if size.is_number or size in axes:
+                self.arguments.pop(index, None)
+
+        tensors = [values[i] for i in self.arguments if i not in (*self.sizes, *self.floats)]
+        devices = {x.device for x in tensors} or {x.device for x in results(module)}
+        self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
+        #: Why no engine can stand in for the graph, if none can.
+        self.why_unsupported = _why_unsupported(tensors, self.device)
+
+    def module(self, inputs: Sequence[int], weights: Mapping[int, torch.Tensor]) -> nn.Module:
+        """The graph as a module that takes the arguments at `inputs` and owns the others."""
+        graph = copy.deepcopy(self._graph)
+        return _Restated(fx.GraphModule(self.original, graph), self, inputs, weights)
+
+    def _read(
+        self, index: int, node: fx.Node, origin: Any, value: Any, declared: Mapping[int, InputSpec]
+    ) -> None:
+        fake, source = node.meta["example_value"], origin.source
+        if isinstance(fake, torch.SymInt):
+            self.sizes[index] = size = fake.node.expr
+            if isinstance(source, TensorPropertySource) and source.prop is TensorProperty.SIZE:
+                self._note(size, _resolve(source.base), source.idx, declared)
+            if node.users:
+                self.arguments[index] = Argument(node.name, None, (size,))
+        elif node.users and isinstance(fake, torch.Tensor):
+            shape = tuple(map(_expr, fake.shape))
+            dtype = torch.float32 if index in self.floats else fake.dtype
+            self.arguments[index] = Argument(node.name, dtype, shape)
+            for axis, size in enumerate(shape):
+                self._note(size, value, axis, declared)
+            # A buffer made under inference_mode is likely a cache, and its changes leave no trace.
+            is_buffer = is_buffer_source(source) and not value.is_inference()
+            is_weight = (is_buffer or isinstance(value, nn.Parameter)) and id(value) not in declared
+            if is_weight and not is_written(fake) and all(size.is_number for size in shape):
+                self.weights.append(index)
+
+    def _note(
+        self, size: sympy.Expr, tensor: Any, axis: Any, declared: Mapping[int, InputSpec]
+    ) -> None:
+        if (spec := declared.get(id(tensor))) and len(spec.ranges[0]) == tensor.ndim:
+            self.declared.append((size, tuple(shape[axis] for shape in spec.ranges)))
+        if (maximum := marked_maximum(tensor, axis)) is not None:
+            self.marked[size] = maximum
+
+
+class _Restated(nn.Module):
+    """The graph as a module that owns its weights, and reads its sizes from its inputs."""
+
+    def __init__(
+        self,
+        body: fx.GraphModule,
+        capture: Capture,
+        inputs: Sequence[int],
+        weights: Mapping[int, torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self.body, self._capture, self._inputs, self._weights = body, capture, inputs, list(weights)
+        for index, weight in weights.items():
+            self.register_buffer(capture.arguments[index].name, weight.detach())
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        arguments = self._capture.arguments
+        values = dict(zip(self._inputs, inputs, strict=True))
+        sizes: dict[sympy.Expr, Any] = {}
+        for index, value in values.items():
+            for traced, size in zip(arguments[index].shape, shape_of(value), strict=True):
+                assume(sizes.setdefault(traced, size) == size)  # keeps Dynamo's ties
+        for index, traced in self._capture.sizes.items():
+            values[index] = int(traced) if traced.is_number else sizes.get(traced)
+        values |= {index: getattr(self, arguments[index].name) for index in self._weights}
+        count = len(self.body.graph.find_nodes(op="placeholder"))
+        with fx.traceback.preserve_node_meta():  # so that reports point at the user's own lines
+            return tuple(fx.Interpreter(self.body).run(*map(values.get, range(count))))
+
+
+def shape_of(value: Any) -> Sequence[int]:
+    return value.shape if isinstance(value, torch.Tensor) else (value,)
+
+
+def results(module: fx.GraphModule) -> list[torch.Tensor]:
+    values = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def is_written(fake: Any) -> bool:
+    """Whether the trace wrote to this input. Batch norm's writes to its statistics do not show."""
+    return torch.is_tensor(fake) and not fake.is_inference() and version_of(fake) > 0
+
+
+def _expr(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _resolve(source: Any) -> Any:
+    """The object that a source such as L['x'] names. The graph itself may take only its size."""
+    frame = InstructionTranslator.current_tx()
+    try:
+        return eval(source.name, {"L": frame.f_locals, "G": frame.f_globals})
+    except NameError:  # the name uses a helper that only Dynamo's guards have
+        return None
+
+
+def _why_unsupported(tensors: Sequence[torch.Tensor], device: torch.device) -> str:
+    for x in tensors:
+        if type(x) not in (torch.Tensor, nn.Parameter) or x.layout is not torch.strided:
+            return f"Engines take plain dense tensors, not a {type(x).__name__} ({x.layout})."
+        if x.device != device:
+            return f"Its inputs are on {device} and on {x.device}. Put them on one device."
+    return ""

@@ -1,0 +1,1 @@
+"""Typed facts about FX nodes, and the edits that keep them true."""

@@ -1,0 +1,1 @@
+"""Adapters for other libraries, whose packages are optional extras."""

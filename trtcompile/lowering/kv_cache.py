@@ -1,0 +1,100 @@
+"""Turns writes to a KV cache into `update_cache`, which an engine performs in place."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from trtcompile.artifact.ops import update_cache
+from trtcompile.graph import editing, facts, kinds
+from trtcompile.graph.kinds import aten, is_write_back
+
+#: A cache is [batch, heads, slots, head size].
+_SLOT_AXIS = 2
+
+
+def update_caches_in_place(graph: fx.Graph, keep: kinds.Predicate) -> None:
+    for write_back in filter(is_write_back, facts.calls(graph)):
+        cache: Any = write_back.args[0]
+        write: Any = write_back.args[1]
+        if not _writes_slots(write, cache) or keep(write):
+            continue
+        named = facts.arguments(write)
+        if write.target is aten.index_copy.default:
+            new, offsets = named["source"], _offsets(named["index"])
+        else:
+            new, offsets = _assigned(named["src"]), _slice_offsets(named)
+        # Nothing else may read the old contents, which would race with the write.
+        readers = set(cache.users) - {write, write_back} - _only_shapes(named.get("src"), new)
+        if offsets is None or readers or new is cache:
+            continue
+        fixed = sum(offset for offset in offsets if not isinstance(offset, fx.Node))
+        terms = [offset for offset in offsets if isinstance(offset, fx.Node)]
+        if not terms or not statically_known_true(fixed == 0):
+            device = cache.meta["val"].device
+            terms.append(
+                editing.insert_call(
+                    write, aten.full.default, [], fixed, dtype=torch.int64, device=device
+                )
+            )
+        start = terms[0]
+        for term in terms[1:]:
+            start = editing.insert_call(write, aten.add.Tensor, start, term)
+        write.target, write.args, write.kwargs = update_cache, (cache, new, start), {}
+    editing.remove_dead(graph)
+
+
+def _writes_slots(write: Any, cache: fx.Node) -> bool:
+    if getattr(write, "target", None) not in (aten.index_copy.default, aten.slice_scatter.default):
+        return False
+    named, fake = facts.arguments(write), cache.meta["val"]
+    fixed = all(isinstance(size, int) for size in fake.shape[1:])
+    is_cache = fake.ndim == 4 and fake.is_floating_point() and fixed
+    return is_cache and named["self"] is cache and named["dim"] % 4 == _SLOT_AXIS
+
+
+def _offsets(index: Any) -> list[Any] | None:
+    """The terms of the first position, if the positions are certainly consecutive."""
+    if not isinstance(index, fx.Node) or index.meta["val"].dtype != torch.int64:
+        return None
+    if (known := facts.constant(index)) is not None:
+        consecutive = known.ndim == 1 and len(known) > 0 and bool((known.diff() == 1).all())
+        return [int(known[0])] if consecutive else None
+    if index.target in (aten.arange.default, aten.arange.start):
+        return [facts.arguments(index).get("start", 0)]
+    if index.target is aten.add.Tensor and not index.kwargs:
+        for run, offset in (index.args, index.args[::-1]):
+            if _is_single(offset) and (terms := _offsets(run)) is not None:
+                return [*terms, offset]
+    return [index] if _is_single(index) else None
+
+
+def _slice_offsets(named: dict[str, Any]) -> list[Any] | None:
+    start = 0 if named["start"] is None else named["start"]
+    slots = named["self"].meta["val"].shape[_SLOT_AXIS]
+    if isinstance(start, fx.Node) or not statically_known_true(named["step"] == 1):
+        return None
+    if isinstance(start, int):
+        return [max(start + slots, 0) if start < 0 else start]
+    return [start] if start.node.expr.is_nonnegative else None
+
+
+def _is_single(offset: Any) -> bool:
+    shape = getattr(facts.traced(offset), "shape", ())
+    return len(shape) <= 1 and all(isinstance(size, int) and size == 1 for size in shape)
+
+
+def _assigned(source: fx.Node) -> Any:
+    """Slice assignment is traced as a copy into the old slice, which lends only its shape."""
+    if source.target is aten.copy.default and len(source.users) == 1:
+        old, new = facts.traced(source.args[:2])
+        if (old.dtype, str(old.shape)) == (new.dtype, str(new.shape)):
+            return source.args[1]
+    return source
+
+
+def _only_shapes(source: Any, new: fx.Node) -> set[fx.Node]:
+    """The old slice, if `_assigned` has made it needless."""
+    old = source.args[0] if source not in (None, new) else None
+    return {old} if old is not None and old is not new and len(old.users) == 1 else set()

@@ -1,0 +1,133 @@
+"""The calls that define a TensorRT network, as plain data that can be hashed and replayed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trtcompile.errors import Unsupported
+from trtcompile.profiles.table import InputSpec
+from trtcompile.target.library import logger, trt, trt_dtype
+
+
+@dataclass(frozen=True)
+class TensorName:
+    name: str
+
+
+@dataclass(frozen=True)
+class EnumMember:
+    enum: str
+    name: str
+
+
+@dataclass(frozen=True)
+class WeightsView:
+    #: Among the recipe's weights, or None for TensorRT's empty `Weights`.
+    index: int | None
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An argument that is not plain data. A recipe that holds one is of use only where it is."""
+
+    value: Any = field(repr=False)
+    identity: int
+
+
+@dataclass(frozen=True)
+class AddInput:
+    spec: InputSpec
+    #: For each axis its size, or the name of one that varies.
+    axes: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class AddLayer:
+    kind: str
+    args: list[Any]
+    inputs: dict[int, Any]
+    attributes: dict[str, Any]
+    name: str = ""
+    metadata: str = ""
+
+
+@dataclass(frozen=True)
+class MarkOutput:
+    tensor: TensorName | Opaque
+    name: str
+
+
+Step = AddInput | AddLayer | MarkOutput
+
+
+class Definition:
+    """TensorRT's own network, to which steps are applied."""
+
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        #: Dense and on the host. TensorRT borrows this memory until the build ends.
+        self.weights = weights
+        self.builder = trt.Builder(logger())
+        strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        self.network = self.builder.create_network(strongly_typed)
+        self.tensors: dict[str, Any] = {}
+
+    @classmethod
+    def replayed(cls, steps: Sequence[Step], weights: list[torch.Tensor]) -> "Definition":
+        definition = cls(weights)
+        for step in steps:
+            definition.apply(step)
+        return definition
+
+    def apply(self, step: Step) -> list[Any]:
+        """Returns the `ITensor`s that the step makes."""
+        match step:
+            case AddInput(spec, axes):
+                extents = [-1 if isinstance(size, str) else size for size in axes]
+                dtype = trt_dtype(spec.dtype or torch.int64)
+                made = [self.network.add_input(spec.name, dtype, extents)]
+                for axis, size in enumerate(axes):
+                    if isinstance(size, str) and size:
+                        made[0].set_dimension_name(axis, size)
+            case AddLayer():
+                made = self._add_layer(step)
+            case MarkOutput(tensor, name):
+                made = [self._decode(tensor)]
+                made[0].name = name
+                self.network.mark_output(made[0])
+        self.tensors |= {tensor.name: tensor for tensor in made}
+        return made
+
+    def _add_layer(self, step: AddLayer) -> list[Any]:
+        if not hasattr(self.network, f"add_{step.kind}"):
+            raise Unsupported(f"this TensorRT has no {step.kind} layer")
+        if (layer := getattr(self.network, f"add_{step.kind}")(*self._decode(step.args))) is None:
+            raise Unsupported(f"TensorRT refused a {step.kind} layer")
+        layer.name, layer.metadata = step.name, step.metadata
+        for index, tensor in step.inputs.items():
+            layer.set_input(index, self._decode(tensor))
+        for key, value in step.attributes.items():
+            setattr(layer, key, self._decode(value))
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        for index, output in enumerate(outputs):
+            output.name = f"{step.name}:{index}"
+        return outputs
+
+    def _decode(self, argument: Any) -> Any:
+        match argument:
+            case list():
+                return [self._decode(item) for item in argument]
+            case TensorName(name):
+                return self.tensors[name]
+            case EnumMember(enum, name):
+                return getattr(getattr(trt, enum), name)
+            case WeightsView(index):
+                if index is None:
+                    return trt.Weights()
+                held = self.weights[index]
+                return trt.Weights(trt_dtype(held.dtype), held.data_ptr(), held.numel())
+            case Opaque(value):
+                return value
+        return argument

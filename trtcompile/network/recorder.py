@@ -1,0 +1,139 @@
+"""`Recorder`: defines a TensorRT network, and keeps the recipe that would define it again."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtcompile.errors import Unsupported
+from trtcompile.network.recipe import (
+    AddLayer,
+    Definition,
+    EnumMember,
+    Opaque,
+    Step,
+    TensorName,
+    WeightsView,
+)
+from trtcompile.network.tensor import Tensor
+from trtcompile.target.library import DTYPES, trt
+from trtcompile.torch_internals import storage_id
+
+MAX_RANK = 8
+
+#: Constants up to this many elements may be shapes, whose values TensorRT reads at once.
+_SMALL = 64
+
+
+class Recorder:
+    """Copies no large weights: until `filled`, TensorRT points at memory that nothing wrote."""
+
+    def __init__(self) -> None:
+        self.definition = Definition([])
+        self.steps: list[Step] = []
+        #: On whichever device they were given.
+        self.weights: list[torch.Tensor] = []
+        #: False once the steps no longer say all that the definition holds.
+        self.is_complete = True
+        self._indices: dict[Any, int] = {}
+        self._outputs: dict[str, list[Any]] = {}  # by all that defines a layer
+
+    def apply(self, step: Step) -> list[Any]:
+        made = self.definition.apply(step)
+        self.steps.append(step)
+        return made
+
+    def layer(
+        self,
+        kind: str,
+        args: Sequence[Any],
+        inputs: Mapping[int, Tensor],
+        attributes: Mapping[str, Any],
+        scope: str,
+        metadata: str,
+    ) -> list[Any]:
+        """The outputs of a new layer, or those of an equal one that the network already has."""
+        step = AddLayer(
+            kind,
+            self.encode(args),
+            {index: self.encode(tensor) for index, tensor in inputs.items()},
+            {key: self.encode(value) for key, value in attributes.items()},
+        )
+        if (key := repr(step)) not in self._outputs:  # as text, since 1 == 1.0 and 0.0 == -0.0
+            name = f"{scope}/{kind}_{len(self._outputs)}"
+            self._outputs[key] = self.apply(dataclasses.replace(step, name=name, metadata=metadata))
+        return self._outputs[key]
+
+    def encode(self, value: Any) -> Any:
+        """An argument of a layer as plain data. A constant `Tensor` gets its layer now."""
+        match value:
+            case None | bool() | str():
+                return value
+            case numbers.Integral():
+                return int(value)
+            case numbers.Real():
+                return float(value)
+            case Tensor():
+                return self.encode(value.trt)
+            case torch.Tensor() | np.ndarray():
+                return self._view(torch.as_tensor(value))
+            case list() | tuple() | trt.Dims() | trt.Permutation():
+                return [self.encode(item) for item in value]
+            case trt.ITensor() if value.name in self.definition.tensors:
+                return TensorName(value.name)
+            case trt.Weights() if not value.size:
+                return WeightsView(None)
+        kind = type(value)
+        if hasattr(kind, "__members__") and getattr(trt, kind.__name__, None) is kind:
+            return EnumMember(kind.__name__, value.name)
+        self.is_complete = False
+        return Opaque(value, id(value))
+
+    def filled(self) -> Definition:
+        """The definition, with the weights' values in the memory that it points at."""
+        for held, source in zip(self.definition.weights, self.weights, strict=True):
+            if held is not source:
+                held.copy_(source)
+        return self.definition
+
+    def weights_by_layer(self) -> dict[str, list[torch.Tensor]]:
+        """Copies on the host, which like a plan ignore later changes to the model."""
+        copies = [x.to("cpu", copy=True).resolve_neg().contiguous() for x in self.weights]
+        return {
+            step.name: [
+                copies[x.index].view(x.shape)
+                for x in step.args
+                if isinstance(x, WeightsView) and x.index is not None
+            ]
+            for step in self.steps
+            if isinstance(step, AddLayer)
+        }
+
+    def _view(self, value: torch.Tensor) -> WeightsView:
+        check_type(value.dtype, value.ndim)
+        value = value.detach()
+        key: Any
+        if value.numel() <= _SMALL:
+            value = value.resolve_neg().contiguous().cpu()
+            key = value.dtype, repr(value.flatten().tolist())
+        else:  # tied weights, and those of both forms of a matmul, come more than once
+            axes = [axis for axis in zip(value.shape, value.stride(), strict=True) if axis[0] != 1]
+            key = storage_id(value), value.storage_offset(), value.dtype, value.is_neg(), *axes
+        if key not in self._indices:
+            self._indices[key] = len(self.weights)
+            self.weights.append(value)
+            is_usable = value.is_cpu and value.is_contiguous() and not value.is_neg()
+            self.definition.weights.append(
+                value if is_usable else torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            )
+        return WeightsView(self._indices[key], tuple(value.shape))
+
+
+def check_type(dtype: torch.dtype, rank: int) -> None:
+    if dtype not in DTYPES:
+        raise Unsupported(f"TensorRT has no {dtype}")
+    if rank > MAX_RANK:
+        raise Unsupported(f"TensorRT allows rank {MAX_RANK} at most")

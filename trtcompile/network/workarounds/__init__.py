@@ -1,0 +1,1 @@
+"""Workarounds that any layer may need, whichever converter adds it."""

@@ -1,0 +1,31 @@
+"""Makes up inputs for a profile, to warm up, time or check with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trtcompile.profiles.input import Shape
+from trtcompile.profiles.table import ProfileTable
+
+
+def made_up(
+    table: ProfileTable,
+    shapes: Sequence[Shape],
+    device: torch.device,
+    integers: Callable[[Shape], torch.Tensor] | None = None,
+    floats: Callable[..., torch.Tensor] = torch.randn,
+) -> list[Any]:
+    """Seeded flat inputs. By default integers are 0, the safest index, and masks are true."""
+    values: list[Any] = []
+    generator = torch.Generator().manual_seed(0)
+    for spec, shape in zip(table.inputs, shapes, strict=True):
+        if spec.dtype is None:
+            values.append(shape[0])
+            continue
+        if spec.dtype.is_floating_point or spec.dtype.is_complex:
+            value = floats(shape, generator=generator, device="cpu")
+        else:
+            value = integers(shape) if integers else torch.full(shape, spec.dtype == torch.bool)
+        values.append(value.to(device, spec.dtype))
+    return values

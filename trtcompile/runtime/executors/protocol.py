@@ -1,0 +1,27 @@
+"""What every runtime does with an engine."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+
+class Executor(Protocol):
+    """Runs one engine on one device. Calls may come from several threads."""
+
+    #: The profile of the latest call.
+    last_profile: int
+    #: A value of TensorRT's ProfilingVerbosity, for calls from now on.
+    nvtx_verbosity: int
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        """Checks the inputs against `profile`, or selects one for AUTO, and runs the engine."""
+
+    def take_leases(self, stream: int) -> object:
+        """Hands over references to the execution contexts behind graphs captured on this stream.
+
+        Keep the result as long as those graphs. If nobody takes them, the executor keeps them.
+        """
+
+    def kernels(self) -> bytes:
+        """TensorRT-RTX's cache of the kernels compiled so far; empty if there is none."""

@@ -1,0 +1,229 @@
+"""The Python runtime: enqueues a new shape, and replays a CUDA graph for one that repeats."""
+
+import logging
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trtcompile import torch_internals
+from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.errors import TensorRTError
+from trtcompile.options import Options
+from trtcompile.runtime import cuda
+from trtcompile.runtime.executors.plan import Lease, LoadedPlan
+from trtcompile.runtime.executors.workspace import ALIGNMENT, Block, Workspace
+from trtcompile.runtime.graph_cache import MAX_STAGED_BYTES, GraphCache
+from trtcompile.target.library import (
+    trt,
+)
+from trtcompile.target.quirks import Quirk
+from trtcompile.target.target import Target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Replay:
+    graph: cuda.Graph
+    lease: Lease
+    blocks: tuple[Block, Block]
+    inputs: list[tuple[int, int, int]]  # index, staging address, bytes
+    outputs: list[tuple[torch.Size, int, int]]  # shape, staging address, bytes
+
+
+class PythonExecutor:
+    """An `Executor` over TensorRT's Python bindings. runtime_cpp/src/engine.cpp does the same."""
+
+    def __init__(self, engine: EngineArtifact, options: Options, workspace: Workspace) -> None:
+        spec = engine.spec
+        self._spec, self._workspace = spec, workspace
+        self._device = workspace.device
+        self._select = spec.table.selector(self._device)
+        self._updated = [out.updates for out in spec.outputs if out.updates is not None]
+        self._graphs: GraphCache[_Replay] = GraphCache(options.max_cuda_graphs)
+        self._leases: dict[int, set[Lease]] = {}  # for the graphs that callers captured, by stream
+        with workspace.on_device, cuda.beside_captures():
+            self.plan = LoadedPlan(
+                spec, engine.plan, self._device, options.specialize_kernels, engine.kernels
+            )
+        target = Target.for_running(self._device)
+        self._fences_inputs = target.has(Quirk.INPUT_RACE)
+        self._renews_contexts = target.has(Quirk.CONTEXT_LEAK)
+        self._can_capture = not (
+            self.plan.shape_tensors and target.has(Quirk.SHAPE_TENSOR_USE_AFTER_FREE)
+        )
+        self._uses_graphs = options.cuda_graphs and self._can_capture
+        weakref.finalize(self, _close, self.plan, workspace)
+        self.last_profile = 0
+        self.nvtx_verbosity = int(self.plan.engine.profiling_verbosity)
+
+    def kernels(self) -> bytes:
+        with self._workspace.lock, self._workspace.on_device:
+            return self.plan.kernels()
+
+    def take_leases(self, stream: int) -> object:
+        with self._workspace.lock:
+            return self._leases.pop(stream, None)
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        self.last_profile = profile = self._select(inputs, profile)
+        dense = [x if type(x) is int else _bindable(x) for x in inputs]
+        stream = torch_internals.current_raw_stream(self._device.index)
+        workspace = self._workspace
+        with workspace.lock, workspace.on_device:
+            if cuda.is_capturing(stream):
+                if not self._can_capture:
+                    raise TensorRTError(
+                        f"A CUDA graph of {self._spec.name} would write to freed memory, because "
+                        "its plan takes a shape tensor. Compile it again, or do not capture it."
+                    )
+                # The caller replays this whenever it likes, so it cannot share our scratch.
+                scratch = Block(self.plan.scratch_size, self._device)
+                outputs = self._enqueue(dense, profile, scratch, stream)
+                lease = self.plan.context(profile, workspace.side_stream).lease
+                self._leases.setdefault(stream, set()).add(lease)
+            else:
+                workspace.fence.wait(stream)
+                try:
+                    outputs = self._launch(dense, profile, stream)
+                finally:
+                    workspace.fence.mark(stream)
+        if self._updated:
+            for position, spec in enumerate(self._spec.outputs):
+                if spec.updates is not None and outputs[position] is not inputs[spec.updates]:
+                    outputs[position] = inputs[spec.updates].detach().copy_(outputs[position])
+        return outputs
+
+    def _launch(self, inputs: list[Any], profile: int, stream: int) -> list[torch.Tensor]:
+        seen = None
+        if self._uses_graphs and not cuda.is_green(stream):
+            shapes = [x if type(x) is int else x.shape for x in inputs]
+            addresses = [inputs[i].data_ptr() for i in self._updated]  # bound, not staged
+            seen = self._graphs.visit((profile, *shapes, *addresses))
+            if seen.graph:
+                return self._replay(seen.graph, inputs, stream)
+        workspace = self._workspace
+        if self._renews_contexts and self.plan.is_due_for_renewal(profile):
+            with cuda.beside_captures():
+                workspace.fence.mark(stream)
+                workspace.fence.synchronize()
+                self.plan.renew(profile, workspace.side_stream)
+        scratch = workspace.scratch(self.plan.scratch_size)
+        scratch.use_on(stream)
+        outputs = self._enqueue(inputs, profile, scratch, stream)
+        if seen and seen.repeats and _has_work(outputs):
+            try:
+                seen.graph = self._capture(inputs, outputs, profile, scratch)
+            except TensorRTError as error:
+                log.warning("%s runs this shape without a CUDA graph: %s", self._spec.name, error)
+        return outputs
+
+    @cuda.beside_captures()
+    def _enqueue(
+        self, inputs: list[Any], profile: int, scratch: Block, stream: int
+    ) -> list[torch.Tensor]:
+        # On the default stream TensorRT would synchronize, so take a detour through our own.
+        enqueue_stream = self._workspace.side_stream.handle if cuda.is_default(stream) else stream
+        context = self.plan.context(profile, self._workspace.side_stream)
+        context.handle.nvtx_verbosity = trt.ProfilingVerbosity(self.nvtx_verbosity)
+        outputs = self._allocate(inputs, self.plan.set_shapes(context, inputs))
+        if not _has_work(outputs):
+            return outputs
+        addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
+        self._hand_over(stream, enqueue_stream)
+        try:
+            if self._fences_inputs:  # or TensorRT may read an input that is still being written
+                cuda.clear_word(scratch.address, enqueue_stream)
+            self.plan.enqueue(context, addresses, scratch.address, enqueue_stream)
+        finally:
+            self._hand_over(enqueue_stream, stream)
+        return outputs
+
+    def _hand_over(self, source: int, target: int) -> None:
+        if source != target:
+            self._workspace.fence.mark(source)
+            self._workspace.fence.wait(target)
+
+    def _capture(
+        self, inputs: list[Any], outputs: list[torch.Tensor], profile: int, scratch: Block
+    ) -> _Replay | None:
+        """Records the call that was just enqueued again, this time on staging memory."""
+        bindings = self._bindings(inputs, outputs)
+        in_place = {self._spec.table.inputs[i].name for i in self._updated}
+        in_place |= {spec.name for spec in self._spec.outputs if spec.updates is not None}
+        offsets, size = {}, 0
+        for name, tensor in bindings.items():
+            if name not in in_place:
+                offsets[name] = size
+                size += (tensor.nbytes // ALIGNMENT + 1) * ALIGNMENT
+        if size > MAX_STAGED_BYTES:
+            return None
+        staging = self._workspace.staging(size)
+        addresses = {
+            name: staging.address + offsets[name] if name in offsets else tensor.data_ptr()
+            for name, tensor in bindings.items()
+        }
+        enqueue_stream = self._workspace.side_stream.handle
+        context = self.plan.context(profile, self._workspace.side_stream)
+        return _Replay(
+            cuda.Graph(
+                enqueue_stream,
+                lambda: self.plan.enqueue(context, addresses, scratch.address, enqueue_stream),
+            ),
+            context.lease,
+            (scratch, staging),
+            [
+                (i, addresses[spec.name], inputs[i].nbytes)
+                for i, spec in enumerate(self._spec.table.inputs)
+                if spec.name in offsets
+            ],
+            [
+                (output.shape, addresses[spec.name], output.nbytes * (spec.name in offsets))
+                for spec, output in zip(self._spec.outputs, outputs, strict=True)
+            ],
+        )
+
+    def _replay(self, replay: _Replay, inputs: list[Any], stream: int) -> list[torch.Tensor]:
+        for index, address, size in replay.inputs:
+            cuda.copy(address, inputs[index].data_ptr(), size, stream)
+        replay.graph.launch(stream)
+        # All that follows overlaps with the GPU's work.
+        outputs = self._allocate(inputs, [shape for shape, _, _ in replay.outputs])
+        for output, (_, address, size) in zip(outputs, replay.outputs, strict=True):
+            cuda.copy(output.data_ptr(), address, size, stream)
+        for block in replay.blocks:
+            block.use_on(stream)
+        return outputs
+
+    def _allocate(self, inputs: list[Any], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+        return [
+            torch.empty(shape, dtype=spec.dtype, device=self._device)
+            if spec.updates is None
+            else inputs[spec.updates]
+            for spec, shape in zip(self._spec.outputs, shapes, strict=True)
+        ]
+
+    def _bindings(self, inputs: list[Any], outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        specs: Any = (*self._spec.table.inputs, *self._spec.outputs)
+        values = (*inputs, *outputs)
+        return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
+
+
+def _has_work(outputs: list[torch.Tensor]) -> bool:
+    """A run with only empty outputs would do nothing but wait for kernels to compile."""
+    return any(output.numel() for output in outputs)
+
+
+def _close(plan: LoadedPlan, workspace: Workspace) -> None:
+    with workspace.on_device, cuda.beside_captures():
+        workspace.fence.synchronize()  # TensorRT frees weights that running kernels may still read
+        plan.close()
+
+
+def _bindable(x: torch.Tensor) -> torch.Tensor:
+    if x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg():
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)

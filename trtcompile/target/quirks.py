@@ -1,0 +1,207 @@
+"""What TensorRT gets wrong, cannot do, or does slowly. docs/quirks.md is made from these records.
+
+Code asks `Target.has(quirk)` before it takes a workaround.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+from trtcompile.target.selection import RTX, STANDARD, Capability, Library
+
+_BOTH = (RTX, STANDARD)
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: Literal["bug", "limit", "speed"]
+    symptom: str
+    workaround: str
+    #: The libraries that get the workaround.
+    libraries: tuple[str, ...] = _BOTH
+    seen_in: str = f"{RTX} 1.6"
+    #: Releases known to be free of it, as (library, major, minor). Any other may have it.
+    fixed_in: tuple[tuple[str, int, int], ...] = ()
+    oldest_gpu: Capability = (0, 0)
+    #: For a bug, the test under tests/ that fails on a GPU without the workaround.
+    reproducer: str = ""
+    #: Set if that test passes even so: why the workaround stays.
+    unreproduced: str = ""
+
+
+def _speed(symptom: str, workaround: str) -> Record:
+    """What pays on one library is unmeasured on the other, so that one does not get it."""
+    return Record("speed", symptom, workaround, libraries=(RTX,))
+
+
+class Quirk(enum.Enum):
+    TF32_ROUNDING = Record(
+        "bug",
+        "Rounds float32 factors to TF32, even with the builder's TF32 flag off",
+        "Splits each factor in two, and adds three matmuls or convolves three times the channels",
+        libraries=(RTX,),
+        reproducer="converters/test_linear.py::test_float32_is_not_rounded_to_tf32",
+    )
+    FLOAT16_ACCUMULATION = Record(
+        "bug",
+        "Accumulates a float16 matmul in float16",
+        "Casts both operands to float32 and the result back, which selects float32 accumulation",
+        reproducer="converters/test_linear.py::test_half_sums_accumulate_in_float32",
+    )
+    UNWRITTEN_OUTPUT = Record(
+        "bug",
+        "Leaves an output unwritten if another layer computes the same values",
+        "Gives each output an identity layer",
+        reproducer="converters/test_linear.py::test_an_output_that_is_computed_twice_is_written",
+    )
+    MULTI_AXIS_REDUCTION = Record(
+        "bug",
+        "Miscompiles a reduction over several axes that follows one over a short axis",
+        "Reduces one axis at a time",
+        reproducer="converters/test_reduction.py::test_a_total_after_a_short_reduction",
+    )
+    FUSED_OPERAND_RACE = Record(
+        "bug",
+        "Starts a matmul or convolution while the kernel before it runs, and reads the other "
+        "operands of fused pointwise ops without waiting",
+        "Copies the operands of a pointwise op that joins two such layers, unless a kernel must "
+        "run between them",
+        oldest_gpu=(9, 0),
+        reproducer="network/test_races.py::test_no_call_sees_the_one_before",
+    )
+    INPUT_RACE = Record(
+        "bug",
+        "Reads an engine's input while another library's kernel still writes it",
+        "Puts a memset before each enqueue",
+        oldest_gpu=(9, 0),
+        reproducer="network/test_races.py::test_no_input_is_read_while_it_is_written",
+    )
+    SHAPE_TENSOR_USE_AFTER_FREE = Record(
+        "bug",
+        "Copies a shape tensor to device memory that it soon frees, where a CUDA graph goes on "
+        "writing",
+        "Passes an int as the length of an empty tensor, and captures no plan with a shape tensor",
+        reproducer="runtime/test_graphs.py::test_graphs_leave_other_engines_intact",
+    )
+    CONTEXT_LEAK = Record(
+        "bug",
+        "Leaks host memory in an execution context at each change of shape",
+        "Replaces the context after 512 changes",
+        reproducer="runtime/test_graphs.py::test_changing_shapes_does_not_leak",
+    )
+    FUSED_DECONVOLUTION = Record(
+        "bug",
+        "Fuses a transposed convolution into a kernel that it cannot run at some dynamic sizes",
+        "Puts a copy after the layer",
+        reproducer="converters/test_convolution.py::test_transposed",
+    )
+    ONE_PIXEL_KERNEL = Record(
+        "bug",
+        "Reuses for larger images a convolution kernel that it specialized for a one-pixel result",
+        "Computes at least two pixels on each dynamic axis, and crops",
+        reproducer="converters/test_convolution.py::test_one_pixel_does_not_spoil_later_calls",
+    )
+    MERGED_AVERAGE_POOLS = Record(
+        "bug",
+        "Merges two average pools that differ only in whether they count padding",
+        "Always counts the padding, and rescales",
+        reproducer="converters/test_pooling.py::test_sliding",
+    )
+    LINEAR_RESIZE = Record(
+        "bug",
+        "Gives wrong results in linear resizing",
+        "Interpolates with gathers",
+        reproducer="converters/test_resize.py::test_linear_and_cubic",
+    )
+    STRIDED_DILATED_CONVOLUTION = Record(
+        "bug",
+        "Its release notes list a convolution with both stride and dilation as a known issue",
+        "Convolves with stride 1, and slices",
+        reproducer="converters/test_convolution.py::test_stride_with_dilation",
+    )
+
+    STRIDED_DILATED_DECONVOLUTION = Record(
+        "limit",
+        "Cannot build a transposed convolution with both stride and dilation",
+        "Puts zeros between the kernel's taps",
+    )
+    BFLOAT16_DECONVOLUTION = Record(
+        "limit", "Cannot build a bfloat16 transposed convolution", "Computes it in float32"
+    )
+    ATTENTION_ACCUMULATION = Record(
+        "limit",
+        "Its attention layer cannot be told to accumulate in float32",
+        "Emits matmul, softmax and matmul, which the builder fuses",
+    )
+    BYTE_ARITHMETIC = Record(
+        "limit", "Can do little with 8-bit integers", "Computes in int32, and wraps around"
+    )
+    DROPPED_NANS = Record(
+        "limit",
+        "Maxima, minima, max pools, float32 clips and hard sigmoids may drop a NaN",
+        "Compares and selects instead, or puts the NaN back",
+    )
+    TOPK_ORDER = Record(
+        "limit",
+        "Top-k promises no order among equal elements",
+        "Finds argmax by comparing, and orders a stable sort's indices with a second top-k",
+    )
+    BACKGROUND_SPECIALIZATION = Record(
+        "limit",
+        "Specializes kernels in the background, so a CUDA graph could keep the generic ones",
+        "Specializes during the call, or never",
+        libraries=(RTX,),
+    )
+    DEFAULT_STREAM_SYNCHRONIZATION = Record(
+        "limit",
+        "Synchronizes the device when it is given the default stream",
+        "Enqueues on a private stream, ordered by events",
+    )
+    METADATA_IN_PLANS = Record(
+        "limit", "Copies layer metadata into every plan", "Leaves out source paths unless asked"
+    )
+    LOGGED_ERRORS = Record(
+        "limit", "Reports many errors only to its logger", "Turns logged errors into exceptions"
+    )
+
+    SLOW_ONE_ROW_MATMUL = _speed(
+        "Its matmul kernels are slow for one row",
+        "Multiplies and reduces instead, in each profile that has one row",
+    )
+    INLINED_PRODUCERS = _speed(
+        "Inlines the ops before a reduction, and reruns them for each of its outputs",
+        "Puts a fusion barrier before a long one-row matmul",
+    )
+    NO_SPLIT_K = _speed(
+        "Leaves most of the GPU idle on a long matmul with few outputs", "Emits split-K itself"
+    )
+    UNFUSED_HALF_BIAS = _speed(
+        "Moves a half-precision bias out of its matmul, into a kernel for each slice of the result",
+        "Adds the bias in float32, if the rows are fixed or the projections joined",
+    )
+    WEIGHTS_PER_PROFILE = _speed(
+        "Stores weights again for each profile of a matmul above rank 2, of matmuls that share an "
+        "input, and of an int8 matmul beside a one-row profile",
+        "Flattens to rank 2, joins the projections, and swaps the int8 matmul's operands",
+    )
+    SLOW_MASKED_PREFILL = _speed(
+        "Its float16 attention kernel is slow on a mostly masked KV cache",
+        "Keeps a prefill's scores in float32, which selects another kernel",
+    )
+    SLOW_STEM = _speed(
+        "Is slow on a strided convolution of up to four channels",
+        "Turns blocks of pixels into channels (space to depth)",
+    )
+    SLOW_NAN_SAFE_POOL = _speed(
+        "Needs a second pooling layer to keep the NaNs of a max pool",
+        "Compares slices for windows of up to nine pixels",
+    )
+
+    def affects(self, library: Library, gpu: Capability | None = None) -> bool:
+        """Without `gpu`: whether it does so on any."""
+        record: Record = self.value
+        return (
+            library.name in record.libraries
+            and (library.name, *library.release[:2]) not in record.fixed_in
+            and (gpu is None or gpu >= record.oldest_gpu)
+        )

@@ -1,0 +1,1 @@
+"""The profiler, the profile advisor and the command."""

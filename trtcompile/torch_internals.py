@@ -1,0 +1,227 @@
+"""Every private name of torch that trtcompile uses.
+
+A name that torch drops fails at its first use. Each function under "Conventions" would instead give
+a wrong answer, so each has a test in tests/test_torch_internals.py.
+"""
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OperatorBase as OperatorBase
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false as is_contiguous_or_false
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.autograd import profiler
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+pytree = _pytree
+autocast_disabled = torch._C._DisableAutocast
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+#: Unlike torch.compiler.disable, this imports Dynamo only when called, and wraps only once.
+hidden_from_dynamo = torch._disable_dynamo
+assume = torch._check
+detect_fake_mode = torch._guards.detect_fake_mode
+sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
+address_of = torch._C.TensorBase.data_ptr
+version_of = operator.attrgetter("_version")
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+#: Imported on first use: these need sympy, Dynamo or a CUDA build, and a saved model may not.
+_LAZY = {
+    "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
+    "Max": "torch.utils._sympy.functions:Max",
+    "Min": "torch.utils._sympy.functions:Min",
+    "PythonMod": "torch.utils._sympy.functions:PythonMod",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
+    "decomposition_table": "torch._decomp:decomposition_table",
+    "IntWrapper": "torch.export.dynamic_shapes:_IntWrapper",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "dynamo_config": "torch._dynamo:config",
+    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "LocalSource": "torch._dynamo.source:LocalSource",
+    "TensorProperty": "torch._dynamo.source:TensorProperty",
+    "TensorPropertySource": "torch._dynamo.source:TensorPropertySource",
+    "TracingContext": "torch._guards:TracingContext",
+    "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
+    "begin_allocating_to_pool": "torch._C:_cuda_beginAllocateCurrentStreamToPool",
+    "end_allocating_to_pool": "torch._C:_cuda_endAllocateToPool",
+    "release_pool": "torch._C:_cuda_releasePool",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, attribute = _LAZY[name].partition(":")
+    globals()[name] = getattr(importlib.import_module(module), attribute)
+    return globals()[name]
+
+
+# Operators, tensors and modules
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch defines the op in terms of others, as `linear` by `addmm`."""
+    return op._can_decompose()
+
+
+def composite_kernel(op: Any) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def storage_id(x: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return x.untyped_storage()._cdata
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict, in which a lookup is far faster than `getattr`."""
+    return module._buffers
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+# Tracing
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def with_graph(program: Any, graph: fx.Graph) -> Any:
+    """A copy of an `ExportedProgram` that has another graph with the same signature."""
+    result = copy.copy(program)
+    result._graph_module = fx.GraphModule(program.graph_module, graph)
+    result._graph_module.meta.update(program.graph_module.meta)
+    return result
+
+
+@contextlib.contextmanager
+def rnns_as_loops() -> Iterator[None]:
+    """Traces LSTMs and GRUs as while loops, where torch would unroll them to a fixed length."""
+    from torch.export import _patches
+
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+        contextlib.ExitStack() as cleanup,
+    ):
+        cleanup.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)  # its RNN kernel fixes the length as well
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            op._dispatch_cache.clear()  # it may hold the unrolling kernel from an earlier trace
+            cleanup.callback(op._dispatch_cache.clear)
+        yield
+
+
+# Conventions
+
+
+@contextlib.contextmanager
+def answering_guards(shape_env: Any, answer: Callable[[Any], Any]) -> Iterator[None]:
+    """Sends to `answer` each question about sizes that would add a guard to `shape_env`."""
+
+    def evaluate(question: Any, *_: Any, **__: Any) -> Any:
+        known = shape_env._maybe_evaluate_static(question)
+        return answer(question) if known is None else known
+
+    shape_env.evaluate_expr = shape_env.guard_or_defer_runtime_assert = evaluate
+    try:
+        yield
+    finally:
+        del shape_env.evaluate_expr, shape_env.guard_or_defer_runtime_assert
+
+
+def is_buffer_assignment(node: fx.Node) -> bool:
+    """Whether export appended this write for `self.buffer = new`.
+
+    It names such a node after the overload, and a `copy_` that it traced after the op alone.
+    """
+    return node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")
+
+
+def saved_guards(program: Any) -> Sequence[str]:
+    """The guards of a loaded `ExportedProgram`, as Python source over the arguments `L`."""
+    return getattr(program, "_guards_code", ())
+
+
+def is_buffer_source(source: Any) -> bool:
+    """Whether Dynamo reached an input of its graph through a module's buffers."""
+    return "._buffers[" in source.name
+
+
+def marked_maximum(tensor: Any, axis: int) -> int | None:
+    """The `max` that `mark_dynamic` was given for this axis."""
+    marks = getattr(tensor, "_dynamo_dynamic_range", ())
+    return next((mark.max for mark in marks if mark.dim == axis and mark.max is not None), None)
+
+
+#: The function through which every call enters what `torch.compile` returned.
+_DYNAMO_ENTRY = "compile_wrapper"
+
+
+class DynamoCall:
+    """The innermost call in progress of something that `torch.compile` returned."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        #: The object that stands for this one use of `torch.compile`, as in `dynamo_contexts`.
+        self.context = variables["self"]
+        self.args, self.kwargs = variables["args"], variables["kwargs"]
+        self._function = variables["fn"]
+
+    @classmethod
+    def current(cls) -> "DynamoCall | None":
+        frame: Any = sys._getframe(1)
+        while frame and frame.f_code.co_name != _DYNAMO_ENTRY:
+            frame = frame.f_back
+        return cls(frame.f_locals) if frame else None
+
+    @property
+    def callee(self) -> Any:
+        """The module or function that the user compiled."""
+        function = self._function
+        if not inspect.ismethod(function):  # Dynamo wraps torch's own callables
+            function = getattr(function, "__wrapped__", function)
+        if getattr(function, "__name__", None) in ("_call_impl", "_wrapped_call_impl"):
+            return function.__self__
+        return function
+
+
+def dynamo_contexts(owner: Any, backend: str) -> Iterator[tuple[Any, Any]]:
+    """The context and the `options` of each `torch.compile` of this very function or module."""
+
+    def is_entry(function: Any) -> bool:
+        return hasattr(function, "__code__") and function.__code__.co_name == _DYNAMO_ENTRY
+
+    functions = [owner]
+    if isinstance(owner, nn.Module):  # torch.compile(module) sets one, module.compile() the other
+        functions = [vars(owner).get(name) for name in ("forward", "_compiled_call_impl")]
+    for function in functions:
+        if is_entry(entry := inspect.unwrap(function, stop=is_entry)):
+            context = entry.__closure__[entry.__code__.co_freevars.index("self")].cell_contents
+            compiler = context.callback
+            while hasattr(compiler, "_torchdynamo_orig_backend"):
+                compiler = compiler._torchdynamo_orig_backend
+            if getattr(compiler, "compiler_name", None) == backend:
+                yield context, compiler.kwargs.get("options")
