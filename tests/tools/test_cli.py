@@ -10,7 +10,7 @@ from harness import DEVICE
 from torch import nn
 
 import trtcompile
-from trtcompile import cli
+from trtcompile.tools import cli
 from trtcompile.tools.cli import timing
 
 

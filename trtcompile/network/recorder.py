@@ -1,6 +1,7 @@
 """`Recorder`: defines a TensorRT network, and keeps the recipe that would define it again."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,6 +39,7 @@ class Recorder:
         self.weights: list[torch.Tensor] = []
         #: False once the steps no longer say all that the definition holds.
         self.is_complete = True
+        self._serial = itertools.count()
         self._indices: dict[Any, int] = {}
         self._outputs: dict[str, list[Any]] = {}  # by all that defines a layer
 
@@ -55,15 +57,19 @@ class Recorder:
         scope: str,
         metadata: str,
     ) -> list[Any]:
-        """The outputs of a new layer, or those of an equal one that the network already has."""
+        """Adds a layer, and returns its outputs.
+
+        Equal layers without attributes, such as constants and casts, are added only once.
+        """
         step = AddLayer(
             kind,
             self.encode(args),
             {index: self.encode(tensor) for index, tensor in inputs.items()},
             {key: self.encode(value) for key, value in attributes.items()},
         )
-        if (key := repr(step)) not in self._outputs:  # as text, since 1 == 1.0 and 0.0 == -0.0
-            name = f"{scope}/{kind}_{len(self._outputs)}"
+        key = repr(step)  # as text, since 1 == 1.0 and 0.0 == -0.0
+        if attributes or key not in self._outputs:
+            name = f"{scope}/{kind}_{next(self._serial)}"
             self._outputs[key] = self.apply(dataclasses.replace(step, name=name, metadata=metadata))
         return self._outputs[key]
 
