@@ -74,11 +74,25 @@ def test_infinities_survive_a_float32_product():
     check(nn.Linear(2, 3), (x,))
 
 
-def test_an_output_that_is_computed_twice_is_written():
-    def model(a, b):
-        return a.div(b, rounding_mode="trunc"), a * 2 + b, a % b, (b + 2 * a) * 3
-
-    check(model, (torch.arange(-3, 4).view(7, 1).int(), torch.tensor([-2, 1, 3]).int()))
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda a, b: (a.div(b, rounding_mode="trunc"), a * 2 + b, a % b, (b + 2 * a) * 3),
+        lambda a, b: (a + b, b + a, a * b, b * a),
+        lambda a, b: (a.T * 2, a.T * 2, (a.T * 2).sum(), a[1:] - b, (a[1:] - b).abs()),
+        lambda a, b: ((a / b).softmax(0) * 2, (a / b).softmax(0), (a / b).softmax(0)),
+        lambda a, b: (
+            a.expand(7, 3) // b,
+            a.expand(7, 3) % b,
+            a.expand(7, 3).div(b, rounding_mode="trunc"),
+            a.expand(7, 3).fmod(b),
+        ),
+    ],
+    ids=["quotient", "commuted", "views", "softmax", "expanded"],
+)
+def test_an_output_that_is_computed_twice_is_written(model):
+    divisors = torch.tensor([-2, 1, 3]).int()
+    check(model, *((torch.arange(n, n + 7).view(7, 1).int(), divisors) for n in (-3, 20)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

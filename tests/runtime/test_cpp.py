@@ -38,15 +38,17 @@ def calls(draw):
     varying = st.lists(bounds, min_size=profiles, max_size=profiles)
     fixed = st.integers(0, 3).map(lambda size: [Range(size, size, size)] * profiles)
     dtypes = st.sampled_from([*DTYPES, None])
-    slips = st.sampled_from([None] * 12 + ["size", "size", "size", "rank", "dtype", "missing"])
+    slips = st.sampled_from([None] * 4 + ["size", "size", "size", "rank", "dtype", "missing"])
+    count = draw(st.integers(1, 3))
+    faulty = draw(st.integers(0, count - 1))  # of two faults, either may be the one reported
 
     specs, values = [], []
-    for index in range(draw(st.integers(1, 3))):
+    for index in range(count):
         dtype = draw(dtypes)
         axes = [draw(varying | fixed) for _ in range(draw(st.integers(0, 3)) if dtype else 1)]
         ranges = tuple(tuple(axis[profile] for axis in axes) for profile in range(profiles))
         specs.append(InputSpec(f"x{index}", dtype, ranges))
-        slip = draw(slips)
+        slip = draw(slips) if index == faulty else None
         margin = slip == "size"
         shape = [draw(st.integers(max(r.min - margin, 0), r.max + margin)) for r in ranges[target]]
         shape += [1] * (slip == "rank")

@@ -38,6 +38,10 @@ class Engine(Profiled):
         """The serialized TensorRT engine."""
         return self._artifact.plan
 
+    @plan.setter
+    def plan(self, plan: bytes) -> None:
+        self._artifact = EngineArtifact(self.spec, plan, evaluate=self._artifact.evaluate)
+
     @property
     def artifact(self) -> EngineArtifact:
         """With the kernels that have been compiled so far."""

@@ -118,6 +118,7 @@ class Quirk(enum.Enum):
         "Its release notes list a convolution with both stride and dilation as a known issue",
         "Convolves with stride 1, and slices",
         reproducer="converters/test_convolution.py::test_stride_with_dilation",
+        unreproduced="It passes on an H100 without the workaround, which stays for other GPUs",
     )
 
     STRIDED_DILATED_DECONVOLUTION = Record(
