@@ -57,6 +57,7 @@ class Watch:
         self.runs.clear()
         assert_close(fast(*args, **kwargs), model(*args, **kwargs))
         assert self.runs
+        assert not any(module().report.repairs for module in self.builds if module())
 
     @property
     def rows(self):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -47,3 +48,10 @@ def _private_cache(tmp_path_factory):
         kept = os.environ.get("TRTCOMPILE_TEST_CACHE")  # makes a second run on a GPU much quicker
         patch.setenv("TRTCOMPILE_CACHE_DIR", kept or str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def no_worker(monkeypatch):
+    """Builds in this process, where the test's patches apply."""
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr("trtcompile.runtime.worker._idle", [])

@@ -73,6 +73,7 @@ def build(kind, runtime, **options):
     model.register_buffer("anchor", torch.zeros(0, device=device_of(runtime)))  # names the device
     fast = trtcompile.compile(model, inputs, runtime=runtime, min_block_size=1, **options)
     assert len(fast.engines) == kind.engines, str(fast.report)
+    assert not fast.report.repairs, str(fast.report)
     return model, fast
 
 

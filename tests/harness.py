@@ -48,7 +48,9 @@ def on_device(tree):
     return pytree.tree_map_only(torch.Tensor, move, tree)
 
 
-def compile_model(model, inputs=None, *, engines=1, fallbacks=0, choices=None, **options):
+def compile_model(
+    model, inputs=None, *, engines=1, fallbacks=0, repairs=False, choices=None, **options
+):
     """Compiles a function, module or program into that many engines (None: at least one)."""
     if not isinstance(model, torch.export.ExportedProgram):
         model = (model if isinstance(model, nn.Module) else Function(model)).to(DEVICE)
@@ -56,6 +58,7 @@ def compile_model(model, inputs=None, *, engines=1, fallbacks=0, choices=None, *
     fast = compile_with(choices or Choices(), model, on_device(inputs), **options)
     assert len(fast.engines) == engines if engines is not None else fast.engines, fast.report
     assert fallbacks is None or len(fast.report.fallback_ops) == fallbacks, fast.report
+    assert bool(fast.report.repairs) == repairs, fast.report  # one would hide a regression
     return fast
 
 

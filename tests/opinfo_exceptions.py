@@ -1,6 +1,6 @@
 """The OpInfo entries that do not run wholly in one engine, or need care, with the reasons.
 
-The tables of outcomes are two-sided: a listed entry that does run wholly in an engine fails its test.
+The tables of outcomes are two-sided: a listed entry that runs wholly in an engine fails its test.
 """
 
 from fnmatch import fnmatchcase

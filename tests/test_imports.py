@@ -54,7 +54,7 @@ def test_imports_run_one_way():
 
 
 def test_private_members_are_read_only_by_their_owners_and_torch_internals():
-    named_tuple_api = {"_asdict", "_fields", "_replace"}
+    documented = {"_asdict", "_fields", "_replace", "_exit"}  # of named tuples, and of os
     found = []
     for path, tree in TREES.items():
         if path.name == "torch_internals":
@@ -64,7 +64,7 @@ def test_private_members_are_read_only_by_their_owners_and_torch_internals():
             f"{path}: {ast.unparse(node)}"
             for node in ast.walk(tree)
             if isinstance(node, ast.Attribute) and is_private(node.attr)
-            if node.attr not in named_tuple_api
+            if node.attr not in documented
             if ast.unparse(node.value) not in ("self", "cls", "aten", "kinds.aten")  # ops' names
         ]
     assert found == []

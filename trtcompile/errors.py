@@ -17,5 +17,13 @@ class TensorRTError(TrtCompileError):
     """TensorRT or the CUDA driver refused a call."""
 
 
+class FrozenWeights(TrtCompileError, RuntimeError):
+    """`load_state_dict` was given more than the buffers that calls change."""
+
+
+class Mismatch(TrtCompileError):
+    """A compiled model does not compute what the original does."""
+
+
 class TrtCompileWarning(UserWarning):
     """The model works, but probably not as its author meant."""

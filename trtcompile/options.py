@@ -43,7 +43,7 @@ class Options:
     cache: bool = True
     cache_dir: str | os.PathLike | None = None
     # Checking
-    verify: bool = False
+    verify: bool | None = None
     debug_dir: str | os.PathLike | None = None
     # Running
     runtime: Literal["auto", "cpp", "python", "reference"] = "auto"

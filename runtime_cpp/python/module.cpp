@@ -93,16 +93,19 @@ std::optional<Argument> read(nb::handle value) {
                   dense};
 }
 
-/// Functions from a shape to a new torch tensor.
-struct Allocators {
+/// What a call needs from Python.
+struct Callbacks {
+  /// Functions from a shape to a new torch tensor.
   std::vector<nb::object> outputs;
   nb::object bytes;
+  /// As Caller::guard_capture.
+  nb::object guard_capture;
 };
 
 /// Lets torch allocate for one call. It is used without the GIL, and made and destroyed with it.
 class TorchCaller : public Caller {
  public:
-  explicit TorchCaller(const Allocators& allocators) : allocators_(allocators) {}
+  explicit TorchCaller(const Callbacks& callbacks) : callbacks_(callbacks) {}
 
   /// Runs the engine, and returns its outputs.
   nb::list run(Engine& engine, const std::pmr::vector<Input>& inputs, const nb::tuple& values,
@@ -120,7 +123,7 @@ class TorchCaller : public Caller {
 
   void* output(size_t index, const Shape& shape, DType) override {
     return released_->with_gil([&] {
-      const nb::object tensor = allocate(allocators_.outputs[index], shape);
+      const nb::object tensor = allocate(callbacks_.outputs[index], shape);
       outputs_[index] = tensor;
       return address_of(tensor);
     });
@@ -129,9 +132,23 @@ class TorchCaller : public Caller {
   // Torch keeps memory that is allocated during a capture for that graph.
   void* capture_scratch(size_t bytes) override {
     return released_->with_gil([&] {
-      scratch_ = allocate(allocators_.bytes, {static_cast<int64_t>(bytes)});
+      scratch_ = allocate(callbacks_.bytes, {static_cast<int64_t>(bytes)});
       return address_of(scratch_);
     });
+  }
+
+  void guard_capture(const std::function<void()>& capture) override {
+    std::exception_ptr failure;  // kept from Python, which would change its type
+    released_->with_gil([&] {
+      callbacks_.guard_capture(nb::cpp_function([&] {
+        try {
+          capture();
+        } catch (...) {
+          failure = std::current_exception();
+        }
+      }));
+    });
+    if (failure) std::rethrow_exception(failure);
   }
 
   void warn(const std::string& message) override {
@@ -158,7 +175,7 @@ class TorchCaller : public Caller {
     return static_cast<std::byte*>(view.data) + view.byte_offset;
   }
 
-  const Allocators& allocators_;
+  const Callbacks& callbacks_;
   WithoutGil* released_ = nullptr;
   nb::list outputs_;
   nb::object scratch_;
@@ -167,8 +184,8 @@ class TorchCaller : public Caller {
 class Executor {
  public:
   Executor(const nb::bytes& plan, const Workspace& workspace, const Options& options,
-           Allocators allocators)
-      : device_(workspace.device()), allocators_(std::move(allocators)) {
+           Callbacks callbacks)
+      : device_(workspace.device()), callbacks_(std::move(callbacks)) {
     const std::string_view bytes(plan.c_str(), plan.size());
     WithoutGil released;
     engine_.emplace(bytes, workspace, options);
@@ -202,7 +219,7 @@ class Executor {
     if (torch.exchange->current_stream(dlpack::kCuda, device_, &stream) != 0) {
       throw nb::python_error();
     }
-    return TorchCaller(allocators_).run(*engine_, inputs, values, stream, profile);
+    return TorchCaller(callbacks_).run(*engine_, inputs, values, stream, profile);
   }
 
  private:
@@ -213,7 +230,7 @@ class Executor {
   }
 
   int device_;
-  Allocators allocators_;
+  Callbacks callbacks_;
   std::optional<Engine> engine_;
 };
 
@@ -295,7 +312,7 @@ void define(nb::module_& module) {
           [](Executor* self, const nb::bytes& plan, const Workspace& workspace,
              const std::string& name, const ProfileTable& table, const std::vector<OutputRow>& rows,
              size_t max_cuda_graphs, bool specialize_kernels, const nb::bytes& kernels,
-             std::vector<nb::object> new_outputs, nb::object new_bytes) {
+             std::vector<nb::object> new_outputs, nb::object new_bytes, nb::object guard_capture) {
             EngineSpec spec{name, table, {}};
             for (const auto& [output, dtype, updates] : rows) {
               spec.outputs.push_back({output, static_cast<DType>(dtype), updates});
@@ -303,15 +320,22 @@ void define(nb::module_& module) {
             const Options options{std::move(spec), max_cuda_graphs, specialize_kernels,
                                   std::string_view(kernels.c_str(), kernels.size())};
             new (self)
-                Executor(plan, workspace, options, {std::move(new_outputs), std::move(new_bytes)});
+                Executor(plan, workspace, options,
+                         {std::move(new_outputs), std::move(new_bytes), std::move(guard_capture)});
           },
           "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "max_cuda_graphs"_a,
-          "specialize_kernels"_a, "kernels"_a, "new_outputs"_a, "new_bytes"_a)
+          "specialize_kernels"_a, "kernels"_a, "new_outputs"_a, "new_bytes"_a, "guard_capture"_a)
       .def("run", &Executor::run)
       .def("take_leases",
            [](Executor& self, uintptr_t stream) {
              WithoutGil released;
              return Leases{self.engine().take_leases(reinterpret_cast<Stream>(stream))};
+           })
+      .def("add_kernels",
+           [](Executor& self, const nb::bytes& kernels) {
+             const std::string_view bytes(kernels.c_str(), kernels.size());
+             WithoutGil released;
+             self.engine().add_kernels(bytes);
            })
       .def("kernels",
            [](Executor& self) {

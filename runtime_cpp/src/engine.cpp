@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdio>
 #include <set>
+#include <utility>
 
 #include "lru_cache.h"
 #include "plan.h"
@@ -32,7 +33,8 @@ struct Replay {
 
 /// What is remembered of one set of input shapes.
 struct Seen {
-  int enqueues = 0;  // counts to 2
+  bool repeats = false;
+  bool settled = false;  // a capture was tried, or ruled out
   std::optional<Replay> replay;
 };
 
@@ -114,14 +116,18 @@ class Engine::State {
     }
     const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes());
     // On a default stream TensorRT would synchronize, so take a detour through our own.
-    const Stream lane = cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
-    std::vector<Input> tensors = enqueue(call, scratch.data(), lane);
-    if (seen && seen->enqueues < 2 && ++seen->enqueues == 2 && has_work(call, tensors)) {
-      try {
+    const Stream enqueue_stream =
+        cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
+    std::vector<Input> tensors = enqueue(call, scratch.data(), enqueue_stream);
+    if (!seen || !std::exchange(seen->repeats, true)) return;
+    if (seen->settled || !has_work(call, tensors)) return;
+    try {
+      call.caller.guard_capture([&] {
+        seen->settled = true;
         seen->replay = capture(call, std::move(tensors), scratch);
-      } catch (const TensorRTError& error) {
-        call.caller.warn(spec_.name + " runs this shape without a CUDA graph: " + error.what());
-      }
+      });
+    } catch (const TensorRTError& error) {
+      call.caller.warn(spec_.name + " runs this shape without a CUDA graph: " + error.what());
     }
   }
 
@@ -148,7 +154,7 @@ class Engine::State {
   }
 
   /// Runs TensorRT on the caller's own memory, and returns the inputs and outputs that it bound.
-  std::vector<Input> enqueue(const Call& call, std::byte* scratch, Stream lane) {
+  std::vector<Input> enqueue(const Call& call, std::byte* scratch, Stream enqueue_stream) {
     cuda::OutsideCapture outside_capture;  // TensorRT allocates, and loads kernels
     Context& context = plan.context(call.profile, workspace->stream.get());
     context.handle.set_nvtx_verbosity(nvtx_verbosity);
@@ -161,16 +167,16 @@ class Engine::State {
                                                output.dtype});
     }
     if (!has_work(call, tensors)) return tensors;
-    hand_over(call.stream, lane);
+    hand_over(call.stream, enqueue_stream);
     try {
       // TensorRT-RTX 1.6 may read an input while the kernel that writes it is still running.
-      cuda::clear_word(scratch, lane);
-      plan.enqueue(context, tensors, scratch, lane);
+      cuda::clear_word(scratch, enqueue_stream);
+      plan.enqueue(context, tensors, scratch, enqueue_stream);
     } catch (const std::exception&) {
-      hand_over(lane, call.stream);
+      hand_over(enqueue_stream, call.stream);
       throw;
     }
-    hand_over(lane, call.stream);
+    hand_over(enqueue_stream, call.stream);
     return tensors;
   }
 
@@ -221,10 +227,10 @@ class Engine::State {
       tensor.data = next;
       next += aligned(bytes);
     }
-    const Stream lane = workspace->stream.get();
-    Context& context = plan.context(call.profile, lane);
-    cuda::Graph graph(workspace->context, lane,
-                      [&] { plan.enqueue(context, tensors, scratch.data(), lane); });
+    const Stream enqueue_stream = workspace->stream.get();
+    Context& context = plan.context(call.profile, enqueue_stream);
+    cuda::Graph graph(workspace->context, enqueue_stream,
+                      [&] { plan.enqueue(context, tensors, scratch.data(), enqueue_stream); });
     return Replay{std::move(graph), context.lease,     scratch,
                   staging,          std::move(inputs), std::move(outputs)};
   }
@@ -306,6 +312,13 @@ void Engine::set_nvtx_verbosity(int verbosity) {
     throw Error("The NVTX verbosity must be in 0..2, not " + std::to_string(verbosity) + ".");
   }
   state_->nvtx_verbosity = verbosity;
+}
+
+void Engine::add_kernels(std::string_view kernels) {
+  std::lock_guard lock(state_->workspace->mutex);
+  cuda::OnDevice on_device(state_->workspace->context);
+  cuda::OutsideCapture outside_capture;
+  state_->plan.engine().add_kernels(kernels);
 }
 
 std::string Engine::kernels() const {

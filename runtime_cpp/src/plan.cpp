@@ -18,12 +18,13 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
       outputs.push_back({binding.name, binding.dtype, std::nullopt});
       continue;
     }
-    const bool carrier = binding.name.rfind("size:", 0) == 0 && binding.rank == 2;
+    const bool as_length = binding.name.rfind("size:", 0) == 0 && binding.rank == 2;
     inputs.push_back(
-        {binding.name, carrier || binding.on_host ? DType::kInteger : binding.dtype, {}});
+        {binding.name, as_length || binding.on_host ? DType::kInteger : binding.dtype, {}});
     for (int profile = 0; profile < engine.num_profiles(); ++profile) {
       const ShapeRange range = engine.range(binding, profile);
-      inputs.back().ranges.push_back(carrier ? ShapeRange{{range.min[0]}, {range.max[0]}} : range);
+      inputs.back().ranges.push_back(as_length ? ShapeRange{{range.min[0]}, {range.max[0]}}
+                                               : range);
     }
   }
   for (OutputSpec& output : outputs) {

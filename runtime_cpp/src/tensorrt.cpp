@@ -217,8 +217,7 @@ Engine::Engine(std::string_view plan, bool specialize_kernels, std::string_view 
       "deserialize it", [&] { return runtime::deserialize(runtime_, plan.data(), plan.size()); });
   config_ = created("create a runtime config", [&] { return engine::create_config(engine_); });
   kernels_ = created("create a kernel cache", [&] { return config::create_cache(config_); });
-  // A stale cache is refused, and stays empty.
-  if (!kernels.empty()) cache::deserialize(kernels_, kernels.data(), kernels.size());
+  add_kernels(kernels);
   checked("configure the engine", [&] {
     config::set_allocation(config_, kUserManagedScratch);
     // The default strategy specializes in the background, and a graph captured meanwhile would
@@ -273,6 +272,10 @@ std::string Engine::kernels() const {
   const Handle bytes = created("save its kernels", [&] { return cache::serialize(kernels_); });
   const size_t size = memory::size(bytes);
   return size ? std::string(memory::data(bytes), size) : std::string();
+}
+
+void Engine::add_kernels(std::string_view kernels) const {
+  if (!kernels.empty()) cache::deserialize(kernels_, kernels.data(), kernels.size());
 }
 
 Context Engine::create_context() const {

@@ -62,6 +62,8 @@ class Engine {
   /// The input that this output overwrites.
   std::optional<std::string> aliased_input(const std::string& output) const;
   std::string kernels() const;
+  /// Merges them into the cache. Those of another GPU or version are refused.
+  void add_kernels(std::string_view kernels) const;
 
   /// A context on profile 0, without scratch memory.
   Context create_context() const;

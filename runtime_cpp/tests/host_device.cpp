@@ -129,6 +129,7 @@ int Engine::num_profiles() const { return 2; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes() const { return 1000; }
 std::string Engine::kernels() const { return "kernels"; }
+void Engine::add_kernels(std::string_view) const {}
 Context Engine::create_context() const {
   ++host_device::live_contexts;
   return Context(Handle(new Object()));

@@ -73,6 +73,23 @@ void a_repeated_shape_is_replayed() {
   for (int size : {3, 64, 0, 3}) CHECK(client.trace(size) == "launch");
 }
 
+void a_capture_that_the_caller_declines_is_offered_again() {
+  struct Wary : Client {
+    using Client::Client;
+    void guard_capture(const std::function<void()>& capture) override {
+      if (allows) capture();
+    }
+    bool allows = false;
+  };
+  Engine engine("");
+  Wary client(engine);
+  client.warm_up(3);
+  CHECK(client.trace(3) == "enqueue");
+  client.allows = true;
+  CHECK(client.trace(3) == "enqueue capture");
+  CHECK(client.trace(3) == "launch");
+}
+
 void graphs_are_bounded() {
   Engine engine("", Workspace(), with_graphs(2)), plain("", Workspace(), with_graphs(0));
   Client client(engine), plain_client(plain);
@@ -82,32 +99,32 @@ void graphs_are_bounded() {
   CHECK(plain_client.trace(1) == "enqueue");
 }
 
-void a_worn_context_is_freed_once_no_graph_needs_it() {
+void a_replaced_context_is_freed_once_no_graph_needs_it() {
   Engine engine("", Workspace(), with_graphs(2));
   Client client(engine);
-  const auto wear_out = [&](const auto& between) {
+  const auto change_shapes = [&](const auto& between) {
     for (int change = 0; change < 2 * kMaxShapeChanges; ++change) {
       client.run(10 + change % 3);
       between();
     }
   };
   client.warm_up(5);
-  wear_out([&] { CHECK(client.trace(5) == "launch"); });
+  change_shapes([&] { CHECK(client.trace(5) == "launch"); });
   CHECK(live_contexts == 2);
-  wear_out([] {});
+  change_shapes([] {});
   CHECK(live_contexts == 1);
 
   client.run(5, 2, kCapturing);
-  wear_out([] {});
+  change_shapes([] {});
   Lease lease = engine.take_leases(kCapturing);
-  wear_out([] {});
+  change_shapes([] {});
   CHECK(live_contexts == 2);
   lease.reset();
-  wear_out([] {});
+  change_shapes([] {});
   CHECK(live_contexts == 1);
 }
 
-void one_shape_wears_no_context() {
+void one_shape_replaces_no_context() {
   Engine engine("", Workspace(), with_graphs(0));
   Client client(engine);
   client.run(3);
@@ -209,8 +226,9 @@ void threads_share_an_engine() {
 int main() {
   a_repeated_shape_is_replayed();
   graphs_are_bounded();
-  a_worn_context_is_freed_once_no_graph_needs_it();
-  one_shape_wears_no_context();
+  a_capture_that_the_caller_declines_is_offered_again();
+  a_replaced_context_is_freed_once_no_graph_needs_it();
+  one_shape_replaces_no_context();
   a_failed_capture_is_reported_once();
   a_plan_with_a_shape_tensor_is_never_captured();
   streams_take_turns();

@@ -27,10 +27,12 @@ from trtcompile.target.selection import STANDARD, Library
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     """Starts with an empty cache, and collects each plan that TensorRT builds."""
-    plans, real = [], engines.build_plan
+    plans, real = [], engines.build_isolated
     monkeypatch.setenv("TRTCOMPILE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("TRTCOMPILE_CACHE", raising=False)
-    monkeypatch.setattr(engines, "build_plan", lambda *args: plans.append(real(*args)) or plans[-1])
+    monkeypatch.setattr(
+        engines, "build_isolated", lambda *args: plans.append(real(*args)) or plans[-1]
+    )
     return plans
 
 
@@ -181,7 +183,7 @@ def test_a_damaged_entry_is_rebuilt(builds):
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations")
-def test_timings_are_kept_and_bad_ones_replaced(builds, monkeypatch):
+def test_timings_are_kept_and_bad_ones_replaced(builds, monkeypatch, no_worker):
     """Only standard TensorRT times kernels, but RTX has the same calls, and stores nothing."""
     monkeypatch.setattr(builder, "library", lambda: Library(STANDARD, "11.0"))
     check(torch.relu, (torch.randn(3),))
@@ -262,7 +264,7 @@ def test_kernels_are_cached_and_travel_in_the_file(builds, tmp_path, runtime):
     def kernels(module):
         return len(module.engines[0].executor().kernels())
 
-    fast = compile_with(runtime=runtime)
+    fast = compile_with(runtime=runtime, verify=False)
     trtcompile.save(fast, bare := tmp_path / "bare.trtc")
     empty = kernels(fast)
     fast.warmup()

@@ -19,9 +19,9 @@ def test_weights_that_several_layers_use_are_copied_once(monkeypatch):
         def forward(self, ids):
             return super().forward(nn.functional.embedding(ids, self.weight))
 
-    held, build = [], builder.build_plan
+    held, build = [], engines.build_isolated
     monkeypatch.setattr(
-        engines, "build_plan", lambda d, *rest: held.extend(d.weights) or build(d, *rest)
+        engines, "build_isolated", lambda r, *rest: held.extend(r.weights) or build(r, *rest)
     )
     model = Tied(64, 100, bias=False, device=DEVICE).half()
     model.weight.data = model.weight.data.t().contiguous().t()  # so that a CPU has to copy it too
@@ -30,7 +30,7 @@ def test_weights_that_several_layers_use_are_copied_once(monkeypatch):
 
 
 @pytest.mark.parametrize("disk_is_full", [False, True])
-def test_a_large_plan_passes_through_a_file_if_it_can(monkeypatch, caplog, disk_is_full):
+def test_a_large_plan_passes_through_a_file_if_it_can(monkeypatch, caplog, disk_is_full, no_worker):
     opened, create = [], tempfile.TemporaryFile
     if disk_is_full:
         create = functools.partial(open, "/dev/full", "r+b")

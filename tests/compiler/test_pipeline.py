@@ -81,19 +81,22 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
     assert "Building engine" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_build(monkeypatch, tmp_path):
-    answers, step_complete = [], progress._Monitor.step_complete
+def test_ctrl_c_stops_a_build_in_this_process(monkeypatch, tmp_path, no_worker):
+    answers, monitor = [], progress.monitor
 
-    def interrupted(self, *arguments):
-        if not answers:
-            os.kill(os.getpid(), signal.SIGINT)
-        answers.append(step_complete(self, *arguments))
-        return answers[-1]
+    def interrupted(report, goes_on):
+        def asked():
+            if not answers:
+                os.kill(os.getpid(), signal.SIGINT)
+            answers.append(goes_on())
+            return answers[-1]
+
+        return monitor(report, asked)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(progress._Monitor, "step_complete", interrupted)
+            patch.setattr(progress, "monitor", interrupted)
             compile_model(torch.tanh, [X], cache_dir=tmp_path)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:

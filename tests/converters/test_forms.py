@@ -32,6 +32,7 @@ class Attend(nn.Module):
 
 #: By decision or the start of one: the model, its input's profiles, and options.
 CASES = {
+    "fusion": (Gated, ROWS, {}),
     "projections": (Gated, ROWS, {}),
     "linear": (lambda: nn.Linear(512, 16), ROWS, {}),
     "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),

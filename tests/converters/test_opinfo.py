@@ -45,8 +45,8 @@ def take(samples, count):
 
 def compile_samples(samples, inputs):
     with warnings.catch_warnings():
-        # An engine that does not build is a fault, even where the op may fall back.
-        warnings.filterwarnings("error", "Running the", trtcompile.TrtCompileWarning)
+        # A repair must not hide a faulty converter, even where the op may fall back.
+        warnings.filterwarnings("error", "trtcompile repaired", trtcompile.TrtCompileWarning)
         options = {"min_block_size": 1, "runtime": RUNTIME}
         return trtcompile.compile(Model(samples), [inputs, UNUSED], **options)
 

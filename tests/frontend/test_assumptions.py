@@ -17,7 +17,7 @@ from torch import nn
 from torch.export import Dim
 
 from trtcompile import ProfileError
-from trtcompile.trials.samples import BadIndex, CheckedIndices
+from trtcompile.trials.indices import BadIndex, CheckedIndices
 
 ROWS = ranged((1, 4), ((2, 4, 16), 4))
 

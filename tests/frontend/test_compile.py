@@ -296,3 +296,19 @@ def test_ops_that_torch_traces_wrongly():
 
     x = torch.tensor([[1.0, 1, 2, 2, 5], [0, 0, 3, 3, 3], [4, 4, 4, 4, 4]])
     check(model, (x,), (x * 0,), engines=None, fallbacks=None)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_new_weights_are_refused_and_buffers_are_loaded(strict):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.count.add_(1)
+
+    model = Counting(4, 4)
+    model.count = nn.Buffer(torch.zeros(4))
+    fast = compile_model(model, [torch.randn(2, 4)])
+    for owner, prefix in ((fast, ""), (nn.Sequential(fast), "0.")):
+        with pytest.raises(TrtCompileError, match=f"'{prefix}weight'.*frozen"):
+            owner.load_state_dict(model.state_dict(prefix=prefix), strict=strict)
+    fast.load_state_dict({"count": model.count.add_(5)}, strict=strict)
+    assert_matches(fast, model, (torch.randn(2, 4),))

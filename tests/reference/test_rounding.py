@@ -10,7 +10,7 @@ from trtcompile.target.target import IGNORE_VARIABLE
 
 
 def run(model, *args):
-    return compile_model(model, args)(*on_device(args)).cpu()
+    return compile_model(model, args, verify=False)(*on_device(args)).cpu()
 
 
 def error(actual, exact):

@@ -1,7 +1,6 @@
 """`verify=True` finds a wrong op, and accepts rounding."""
 
 import inspect
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 
 import trtcompile
 from trtcompile import TrtCompileError, TrtCompileWarning
-from trtcompile.converters.registry import CONVERTERS
 
 aten = torch.ops.aten
 ROWS = [ranged((1, 8), ((2, 4, 9), 8))]
@@ -46,16 +44,6 @@ class Counter(nn.Module):
 def blocks(depth):
     layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(depth)]
     return nn.Sequential(*layers).eval()
-
-
-@pytest.fixture
-def wrong_sine(monkeypatch):
-    monkeypatch.setitem(CONVERTERS, aten.sin.default, CONVERTERS[aten.sin.default])  # to restore
-
-    def register(error=lambda x: 0.05):
-        trtcompile.converter(aten.sin.default)(lambda x: x.unary("SIN") + error(x))
-
-    return register
 
 
 @pytest.mark.parametrize("kind", ["module", "program", "mixed precision"])
@@ -133,7 +121,6 @@ def test_accepts_a_model_that_amplifies_rounding(wrong_sine):
 
 
 def test_equal_elements_may_come_in_any_order():
-    warnings.filterwarnings("ignore", ".*rounding can tip")
     compile_model(lambda x: x.relu().topk(7), [-torch.rand(8, 32)], verify=True)
 
 

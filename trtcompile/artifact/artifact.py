@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from trtcompile.artifact.bindings import EngineSpec
+from trtcompile.artifact.checks import Check
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.program import Program
 from trtcompile.artifact.report import Report
@@ -28,6 +29,9 @@ class EngineArtifact:
     kernels: bytes = field(default=b"", repr=False)
     #: The network behind the plan, if it was kept for the reference runtime. It is never saved.
     evaluate: Evaluate | None = None
+    checks: tuple[Check, ...] = field(default=(), repr=False)
+    #: The GPU and driver on which it last matched PyTorch, if any.
+    checked_on: str = ""
 
 
 @dataclass(frozen=True)

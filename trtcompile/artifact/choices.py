@@ -8,6 +8,7 @@ from trtcompile.errors import TrtCompileError
 
 #: Each decision that the compiler makes, and the names of its forms. The first is the plainest.
 FORMS = {
+    "fusion": ("allowed", "barrier"),
     "projections": ("apart", "joined"),
     "linear.rank": ("batched", "flattened"),
     "linear.one_row": ("matmul", "reduction"),

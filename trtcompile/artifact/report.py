@@ -25,11 +25,25 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A fault that the compiler found in an engine, and what it changed."""
+
+    ops: str
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"With {self.ops}, {self.problem.rstrip('.')}. Now, {self.remedy}."
+
+
+@dataclass(frozen=True)
 class EngineSummary:
     name: str
     num_ops: int
     plan_bytes: int | None  # None in a dry run
     table: ProfileTable
+    #: As in `EngineArtifact`. A compiled module fills it in.
+    checked_on: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class Report:
     fallbacks: tuple[Fallback, ...]
     #: The library, the GPUs and the precision that the engines were built for, in words.
     target: str = ""
+    repairs: tuple[Repair, ...] = ()
     runtime: str = ""
     runtime_reason: str = ""
 
@@ -56,6 +71,7 @@ class Report:
             "runtime_reason": self.runtime_reason,
             "engines": list(map(_engine_json, self.engines)),
             "fallbacks": list(map(dataclasses.asdict, self.fallbacks)),
+            "repairs": list(map(dataclasses.asdict, self.repairs)),
         }
         return json.dumps(document, indent=2)
 
@@ -71,7 +87,12 @@ class Report:
             tables.append(table := new_table("in PyTorch", "calls", "reason", "source"))
             for fallback, count in collections.Counter(self.fallbacks).items():
                 table.add_row(fallback.op, str(count), fallback.reason, fallback.source)
-        return render(summary, *tables)
+        checks = [
+            f"{engine.name} matched PyTorch on {engine.checked_on}."
+            for engine in self.engines
+            if engine.checked_on
+        ]
+        return render(summary, *checks, *map(str, self.repairs), *tables)
 
 
 def new_table(*columns: str) -> Table:
@@ -118,5 +139,6 @@ def _engine_json(engine: EngineSummary) -> dict[str, Any]:
         {"name": spec.name, "dtype": _type(spec), "profiles": list(map(corners, spec.ranges))}
         for spec in engine.table.inputs
     ]
-    sizes = {"num_ops": engine.num_ops, "plan_bytes": engine.plan_bytes}
-    return {"name": engine.name, **sizes, "profiles": engine.table.names, "inputs": inputs}
+    about: dict[str, Any] = {"num_ops": engine.num_ops, "plan_bytes": engine.plan_bytes}
+    about |= {"checked_on": engine.checked_on or None}
+    return {"name": engine.name, **about, "profiles": engine.table.names, "inputs": inputs}

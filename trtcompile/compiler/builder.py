@@ -8,7 +8,6 @@ from typing import Any
 
 from trtcompile.artifact.bindings import int_input_shape
 from trtcompile.cache.store import Cache, gpu_name, key
-from trtcompile.compiler.progress import monitored
 from trtcompile.errors import TensorRTError
 from trtcompile.network.recipe import Definition
 from trtcompile.options import Verbosity
@@ -32,12 +31,15 @@ class Settings:
     profiling_verbosity: Verbosity
 
 
-def build_plan(definition: Definition, settings: Settings, cache: Cache | None) -> bytes:
+def build_plan(
+    definition: Definition, settings: Settings, cache: Cache | None, monitor: Any
+) -> bytes:
     # RTX times no kernels. For standard TensorRT, the timings of one build speed up the next.
     timed = None if library().is_rtx else cache
-    with monitored() as monitor, checked("build the engine"):
+    with checked("build the engine"):
         config = _configure(definition, settings)
-        config.progress_monitor = monitor
+        if monitor:
+            config.progress_monitor = monitor
         if timed:
             timings = _attach_timings(config, timed.get(name := key("timing", gpu_name())))
         plan = _serialized(definition, config)

@@ -1,12 +1,11 @@
 """Makes a network of a stage and an engine of that, with errors that point at the user's line."""
 
+import functools
 import logging
 import os
 import time
-from collections.abc import Sequence
 
 import xxhash
-from torch import fx
 
 from trtcompile import __version__
 from trtcompile.artifact.artifact import EngineArtifact
@@ -14,8 +13,9 @@ from trtcompile.artifact.bindings import EngineSpec
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.format.container import tensor_bytes
 from trtcompile.cache.store import Cache, gpu_name, key
-from trtcompile.compiler.builder import Settings, build_plan
+from trtcompile.compiler.builder import Settings
 from trtcompile.compiler.job import Job
+from trtcompile.compiler.remote_build import build_isolated
 from trtcompile.converters.interpreter.translate import declare, origin, translate
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.graph import origins
@@ -28,49 +28,67 @@ from trtcompile.target.library import checked
 log = logging.getLogger(__name__)
 
 
-def convert(job: Job, choices: Choices, stage: Stage, outputs: Sequence[fx.Node]) -> Network:
-    net, verbosity = Network(job.symbols, job.target, choices), job.options.profiling_verbosity
-    with checked("define the network"):
-        values = declare(net, inputs := stage.inputs)
-        for node in stage.calls:
-            try:
-                translate(net, node, values, stage.expansions, verbosity)
-            except TrtCompileError as error:
-                raise type(error)(f"At {origins.describe(node)}: {error}") from error
-        in_place = stage.in_place
-        for node in outputs:
-            updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
-            with net.converting(origin(node, verbosity)):
-                net.output(node.name, values[node], updates)
-    return net
+class Draft:
+    """A stage as a network that is ready to be built."""
 
+    def __init__(self, job: Job, choices: Choices, stage: Stage, name: str) -> None:
+        self.job, self.stage, self.name = job, stage, name
+        self.net = net = Network(job.symbols, job.target, choices)
+        verbosity = job.options.profiling_verbosity
+        with checked("define the network"):
+            values = declare(net, inputs := stage.inputs)
+            for node in stage.calls:
+                try:
+                    translate(net, node, values, stage.expansions, verbosity)
+                except TrtCompileError as error:
+                    raise type(error)(f"At {origins.describe(node)}: {error}") from error
+            in_place = stage.in_place
+            for node in stage.outputs:
+                updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
+                with net.converting(origin(node, verbosity)):
+                    net.output(node.name, values[node], updates)
+        self._settings = _settings(job, net)
 
-def build_engine(job: Job, name: str, stage: Stage, net: Network) -> EngineArtifact:
-    try:
-        plan = _cached_plan(job, net)
-    except TensorRTError as error:
-        if blamed := _named_in(str(error), stage, net):
-            raise TensorRTError(f"At {blamed}: {error}") from error
-        raise
-    evaluator = None
-    if job.runs_on_reference:
-        evaluator = Evaluator(net.recorder.definition.network, net.recorder.weights_by_layer())
-    return EngineArtifact(EngineSpec(name, net.table, tuple(net.outputs)), plan, evaluate=evaluator)
+    @functools.cached_property
+    def key(self) -> str | None:
+        """Covers all that the builder is given, and so whatever any converter did."""
+        recorder = self.net.recorder
+        if not recorder.is_complete:
+            log.info("Not caching an engine whose converters call TensorRT directly")
+            return None
+        digest = xxhash.xxh128(repr(recorder.steps).encode())
+        for weights in recorder.weights:
+            digest.update(str(weights.dtype).encode())
+            digest.update(tensor_bytes(weights))
+        override = os.environ.get("NVIDIA_TF32_OVERRIDE")
+        return key("engine", digest.hexdigest(), self._settings, override, __version__, gpu_name())
 
+    def build(self) -> EngineArtifact:
+        net, evaluator = self.net, None
+        try:
+            plan = self._cached_plan()
+        except TensorRTError as error:
+            if blamed := _named_in(str(error), self.stage, net):
+                raise TensorRTError(f"At {blamed}: {error}") from error
+            raise
+        if self.job.runs_on_reference:
+            evaluator = Evaluator(net.recorder.definition.network, net.recorder.weights_by_layer())
+        spec = EngineSpec(self.name, net.table, tuple(net.outputs))
+        return EngineArtifact(spec, plan, evaluate=evaluator)
 
-def _cached_plan(job: Job, net: Network) -> bytes:
-    cache, settings = Cache.of(job.options), _settings(job, net)
-    name = cache and _key(net, settings)
-    # A build log needs a build.
-    if cache and name and job.options.debug_dir is None and (plan := cache.get(name)):
-        log.info("Found the engine in %s", cache.folder / name)
+    def _cached_plan(self) -> bytes:
+        cache = Cache.of(self.job.options)
+        name = cache and self.key
+        # A build log needs a build.
+        if cache and name and self.job.options.debug_dir is None and (plan := cache.get(name)):
+            log.info("Found the engine in %s", cache.folder / name)
+            return plan
+        start = time.perf_counter()
+        plan = build_isolated(self.net.recorder, self._settings, cache, self.job.device)
+        log.info("Built an engine in %.1f s", time.perf_counter() - start)
+        if cache and name:
+            cache.put(name, plan)
         return plan
-    start = time.perf_counter()
-    plan = build_plan(net.recorder.filled(), settings, cache)
-    log.info("Built an engine in %.1f s", time.perf_counter() - start)
-    if cache and name:
-        cache.put(name, plan)
-    return plan
 
 
 def _settings(job: Job, net: Network) -> Settings:
@@ -90,19 +108,6 @@ def _settings(job: Job, net: Network) -> Settings:
         optimization_level=job.options.optimization_level,
         profiling_verbosity=job.options.profiling_verbosity,
     )
-
-
-def _key(net: Network, settings: Settings) -> str | None:
-    """Covers all that the builder is given, and so whatever any converter did."""
-    if not net.recorder.is_complete:
-        log.info("Not caching an engine whose converters call TensorRT directly")
-        return None
-    digest = xxhash.xxh128(repr(net.recorder.steps).encode())
-    for weights in net.recorder.weights:
-        digest.update(str(weights.dtype).encode())
-        digest.update(tensor_bytes(weights))
-    override = os.environ.get("NVIDIA_TF32_OVERRIDE")
-    return key("engine", digest.hexdigest(), settings, override, __version__, gpu_name())
 
 
 def _named_in(message: str, stage: Stage, net: Network) -> str:

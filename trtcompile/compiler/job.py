@@ -1,5 +1,6 @@
 """`Job`: all that the compiler is given, except for the choices that it may try in turn."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,8 @@ class Job:
     device: torch.device
     options: Options
     target: Target
+    #: By the name of a placeholder, the example tensor that the user gave for it, if any.
+    examples: Mapping[str, torch.Tensor]
 
     @property
     def runs_on_reference(self) -> bool:

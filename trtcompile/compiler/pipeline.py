@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import warnings
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -11,10 +11,10 @@ from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.report import EngineSummary, Fallback, Report
 from trtcompile.compiler.dump import Dump
-from trtcompile.compiler.engines import build_engine, convert
+from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.program_writer import ProgramWriter
-from trtcompile.errors import TrtCompileError, TrtCompileWarning
+from trtcompile.errors import TrtCompileError
 from trtcompile.graph import facts, origins
 from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.kv_cache import update_caches_in_place
@@ -28,7 +28,18 @@ from trtcompile.partition.support import Support, is_listed
 from trtcompile.target.quirks import Quirk
 
 
-def compile_graph(job: Job, choices: Choices) -> Artifact:
+class StageFailure(TrtCompileError):
+    """A stage got no engine, for the reason that is this error's cause."""
+
+    def __init__(self, stage: Stage, draft: Draft | None) -> None:
+        super().__init__(f"The ops from {origins.describe(stage.ops[0])} on got no engine.")
+        self.stage, self.draft = stage, draft
+
+
+def compile_graph(
+    job: Job, choices: Choices, engine_for: Callable[[Draft], EngineArtifact] = Draft.build
+) -> Artifact:
+    """`engine_for` may do more than build a draft: it may try the engine, and reject it."""
     options, dump = job.options, Dump(job.options.debug_dir)
     graph = lower(job, choices)
     stages, reasons = partition(job, choices, graph)
@@ -36,30 +47,21 @@ def compile_graph(job: Job, choices: Choices) -> Artifact:
     engines: list[EngineArtifact] = []
     summaries: list[EngineSummary] = []
     for number, stage in enumerate(stages):
-        engine = None
         name = f"engine_{len(summaries)}" if stage.in_engine else "pytorch"
         dump.graph(f"{number}_{name}", stage)
+        draft = engine = None
         if stage.in_engine:
             try:
                 with dump.build_log(f"{number}_{name}"):
-                    net = convert(job, choices, stage, stage.outputs)
-                    engine = None if options.dryrun else build_engine(job, name, stage, net)
+                    draft = Draft(job, choices, stage, name)
+                    engine = None if options.dryrun else engine_for(draft)
             except TrtCompileError as error:
-                span = f"the {len(stage.ops)} ops from {origins.describe(stage.ops[0])} on"
-                if options.require_full_compilation:
-                    raise TrtCompileError(
-                        f"Building an engine for {span} failed. {error}"
-                    ) from error
-                warnings.warn(
-                    f"Running {span} in PyTorch. {error}", TrtCompileWarning, stacklevel=2
-                )
-                reasons |= dict.fromkeys(stage.ops, f"its engine did not build: {str(error)[:200]}")
-            else:
-                size = len(engine.plan) if engine else None
-                summaries.append(EngineSummary(name, len(stage.ops), size, net.table))
-        if engine:
+                raise StageFailure(stage, draft) from error
+            size = len(engine.plan) if engine else None
+            summaries.append(EngineSummary(name, len(stage.ops), size, draft.net.table))
+        if draft and engine:
             engines.append(engine)
-            writer.run_in_engine(stage, net.size_inputs)
+            writer.run_in_engine(stage, draft.net.size_inputs)
         else:
             writer.run_in_torch(stage)
     program, state = writer.finish()

@@ -17,7 +17,7 @@ from trtcompile.profiles.formula import OPERATORS, Formula
 from trtcompile.profiles.symbols import SYMBOLIC, Symbols
 
 #: Engine outputs and other devices' kernels may have other strides than the trace saw.
-_ANY_STRIDES: dict[Any, Any] = {
+ANY_STRIDES: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
 }
@@ -48,7 +48,7 @@ class ProgramWriter:
                 self._values[node] = self._value(node.args[0])
                 continue
             args, kwargs = fx.node.map_aggregate((node.args, dict(node.kwargs)), self._value)
-            target = _ANY_STRIDES.get(node.target, node.target)
+            target = ANY_STRIDES.get(node.target, node.target)
             self._values[node] = self._graph.create_node(
                 "call_function", target, args, kwargs, node.name
             )
@@ -138,7 +138,7 @@ def _portable(subgraph: Any) -> Any:
     graph = copy.deepcopy(subgraph.graph)
     for node in list(graph.nodes):
         node.meta = {}
-        node.target = _ANY_STRIDES.get(node.target, node.target)
+        node.target = ANY_STRIDES.get(node.target, node.target)
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)
     targets = [str(node.target) for node in graph.find_nodes(op="get_attr")]

@@ -23,8 +23,10 @@ from trtcompile.profiles.table import Condition, ProfileTable
 from trtcompile.target.target import Precision
 from trtcompile.torch_internals import autocast_disabled, pytree
 from trtcompile.trials.compare import difference
+from trtcompile.trials.indices import BadIndex, CheckedIndices
+from trtcompile.trials.interpreter import run_graph
 from trtcompile.trials.jitter import is_float, precision_of
-from trtcompile.trials.samples import BadIndex, CheckedIndices, run_graph, samples
+from trtcompile.trials.samples import samples
 
 #: The trace runs the model's own kernels, but may pick another where an axis has size 1.
 _ULPS = 4

@@ -15,7 +15,6 @@ from torch.export import ExportedProgram
 
 from trtcompile.artifact.choices import Choices
 from trtcompile.compiler.job import Job
-from trtcompile.compiler.pipeline import compile_graph
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend import exported
 from trtcompile.frontend.assumptions import Assumptions
@@ -26,10 +25,12 @@ from trtcompile.frontend.unlifting import functional_graph
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options, pop_inputs
 from trtcompile.profiles.symbols import Symbols
+from trtcompile.runtime.isolation import prepare_worker
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
 from trtcompile.torch_internals import autocast_disabled, pytree
+from trtcompile.trials.loop import compile_and_check
 from trtcompile.trials.verify import Verifier
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,8 @@ def compile_declared(
     """Under `strict`, a guard that excludes part of a profile is an error; else calls check it."""
     table, device, options = declaration.table(), placement.device, placement.options
     target = Target.for_building(device, options.compute_capabilities)
+    if not options.dryrun:
+        prepare_worker(device, options)  # it starts while this process traces
     if isinstance(model, ExportedProgram):
         program, eager = model, None
         ranges = declared_ranges(program)
@@ -112,13 +115,14 @@ def compile_declared(
     table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
 
     signature = declaration.signature(program.call_spec.out_spec)
-    job = Job(graph, signature, table, symbols, device, options, target)
-    # TensorRT builds for the current GPU.
+    given = zip(graph.find_nodes(op="placeholder"), leaves, strict=True)
+    examples = {node.name: leaf for node, leaf in given if isinstance(leaf, torch.Tensor)}
+    job = Job(graph, signature, table, symbols, device, options, target, examples)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         with autocast_disabled():
-            artifact = compile_graph(job, choices)
+            artifact = compile_and_check(job, choices)
         if options.verify:
-            Verifier(job, artifact, leaves, eager).check()
+            Verifier(job, artifact, eager).check()
     compiled = CompiledModule(artifact, placement)
     log.info("%s", compiled.report)
     return compiled

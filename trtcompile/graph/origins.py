@@ -38,3 +38,9 @@ def describe(node: fx.Node) -> str:
 def signature(node: fx.Node) -> str:
     """The operator with its operands' types and shapes, which a repeated layer shares."""
     return f"{op_name(node)}({', '.join(map(facts.types, node.all_input_nodes))})"
+
+
+def locate(node: fx.Node) -> str:
+    """The node's name and module, and then `describe`."""
+    module = f" in module {path!r}" if (path := module_path(node)) else ""
+    return f"{node.name!r}{module}, {describe(node)}"

@@ -2,7 +2,7 @@
 
 import collections
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -48,6 +48,24 @@ class Stage:
         """The outputs that an engine writes into their first operand."""
         return {n for n in self.calls if n.target is update_cache and n not in self.expansions}
 
+    def part(self, ops: Collection[fx.Node]) -> "Stage":
+        """These ops alone, with the nodes that pick their results."""
+        chosen = set(ops)
+        calls = [
+            node
+            for node in self.calls
+            if (node.args[0] if node.target is operator.getitem else node) in chosen
+        ]
+        return Stage(calls, self.in_engine, self.expansions)
+
+    def upstream(self, results: Collection[fx.Node]) -> list[fx.Node]:
+        """The calls that these nodes need, themselves included."""
+        needed = set(results)
+        for node in reversed(self.calls):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        return [node for node in self.calls if node in needed]
+
 
 def split(
     graph: fx.Graph, support: Support, min_block_size: int | None, excluded: Mapping[str, str]
@@ -67,7 +85,8 @@ def split(
             continue
         if reason := excluded.get(node.name) or support.examine(node):
             reasons[node] = reason
-    least = min_block_size or (_DEFAULT_MIN_BLOCK_SIZE if reasons else 1)
+    falls_back = any(node.name not in excluded for node in reasons)
+    least = min_block_size or (_DEFAULT_MIN_BLOCK_SIZE if falls_back else 1)
     while True:
         stages = _schedule(graph, by_nature | reasons.keys(), support.expansions)
         small = [stage for stage in stages if stage.in_engine and len(stage.ops) < least]

@@ -1,11 +1,14 @@
 """The few CUDA driver objects that the Python runtime needs, each freed with its owner."""
 
+import ctypes
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
 from trtcompile.errors import TensorRTError
@@ -23,8 +26,30 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def free_with(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
     """Calls `destroy(handle)` when the owner is collected."""
-    finalizer = weakref.finalize(owner, beside_captures()(destroy), handle)
+    finalizer = weakref.finalize(owner, _free, os.getpid(), destroy, handle)
     finalizer.atexit = False  # the driver may be gone by then
+
+
+def _free(process: int, destroy: Callable[[Any], Any], handle: Any) -> None:
+    if os.getpid() == process:
+        with beside_captures():
+            destroy(handle)
+
+
+_holding_cuda: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def leak_in_forks(owner: object) -> None:
+    """Keeps a forked child from freeing the owner, which would crash: CUDA ends at a fork."""
+    _holding_cuda.add(owner)
+
+
+def _leak_all() -> None:
+    for owner in _holding_cuda:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+os.register_at_fork(after_in_child=_leak_all)
 
 
 @functools.cache
@@ -32,6 +57,14 @@ def primary_context(device: int) -> Any:
     """The context that torch uses on this device."""
     check(driver.cuInit(0))
     return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device))))
+
+
+def describe(device: torch.device) -> str:
+    """The kind of GPU and its driver, on which the kernels of a plan depend."""
+    version = check(driver.cuDriverGetVersion())
+    return (
+        f"{torch.cuda.get_device_name(device)} with CUDA {version // 1000}.{version % 1000 // 10}"
+    )
 
 
 class OnDevice:
@@ -111,24 +144,3 @@ class Fence:
     def wait(self, stream: int) -> None:
         if stream != self._stream or stream == _PER_THREAD_STREAM:
             check(driver.cuStreamWaitEvent(stream, self._event, 0))
-
-
-class Graph:
-    """The work that `enqueue` puts on a stream, recorded to be launched on any other."""
-
-    def __init__(self, stream: int, enqueue: Callable[[], None]) -> None:
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        check(driver.cuStreamBeginCapture(stream, mode))
-        try:
-            enqueue()
-        finally:
-            captured = driver.cuStreamEndCapture(stream)
-        graph = check(captured)
-        try:
-            self._executable = check(driver.cuGraphInstantiate(graph, 0))
-        finally:
-            check(driver.cuGraphDestroy(graph))
-        free_with(self, driver.cuGraphExecDestroy, self._executable)
-
-    def launch(self, stream: int) -> None:
-        check(driver.cuGraphLaunch(self._executable, stream))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,21 @@ import torch
 from torch.autograd import profiler
 
 from trtcompile.artifact.artifact import EngineArtifact
-from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.errors import (
+    Mismatch,
+    ProfileError,
+    TensorRTError,
+    TrtCompileError,
+    TrtCompileWarning,
+)
 from trtcompile.options import Verbosity
 from trtcompile.profiles.examples import made_up
+from trtcompile.profiles.input import profile_label
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO
+from trtcompile.runtime.checking import check_engine
 from trtcompile.runtime.executors.protocol import Executor
+from trtcompile.runtime.memory import make_room_or_raise
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.library import (
     trt,
@@ -29,6 +39,7 @@ class Engine(Profiled):
         super().__init__()
         self._artifact, self.spec = artifact, artifact.spec
         self.profile_table = artifact.spec.table
+        self._failures: dict[int, str] = {}
         self._pin = AUTO if placement.options.auto_select_profiles else 0
         self._nvtx_verbosity = placement.options.profiling_verbosity
         self.place(placement)
@@ -47,6 +58,10 @@ class Engine(Profiled):
         """With the kernels that have been compiled so far."""
         kernels = self._executor and self._executor.kernels()
         return dataclasses.replace(self._artifact, kernels=kernels) if kernels else self._artifact
+
+    @property
+    def checked_on(self) -> str:
+        return self._artifact.checked_on
 
     @property
     def num_optimization_profiles(self) -> int:
@@ -103,28 +118,70 @@ class Engine(Profiled):
         return super().__getstate__() | {"_executor": None}
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
-        executor = self._executor or self.executor()
-        if not is_profiling():  # an idle record_function costs microseconds
-            return executor.run(inputs, self.profile_for(profile))
-        with profiler.record_function(f"trtcompile::{self.spec.name}"):
-            return executor.run(inputs, self.profile_for(profile))
+        executor, profile = self._executor or self.executor(), self.profile_for(profile)
+        if self._failures:
+            self._refuse(self.profile_table.selector(self._placement.device)(inputs, profile))
+        try:
+            if not is_profiling():  # an idle record_function costs microseconds
+                return executor.run(inputs, profile)
+            with profiler.record_function(f"trtcompile::{self.spec.name}"):
+                return executor.run(inputs, profile)
+        except TensorRTError as error:
+            make_room_or_raise(self._placement.device, error)
+        return executor.run(inputs, profile)
 
     def profile_for(self, selected: int) -> int:
         """The profile that the model selected, unless this engine is pinned."""
         pin = PINS.get().get(self, self._pin)
         return selected if pin == AUTO else pin
 
+    def check(self, again: bool = False) -> dict[int, str]:
+        """Runs the checks that the engine carries, and stops serving the profiles that fail.
+
+        Returns what is wrong with those. Unless `again`, a pass on this kind of GPU counts.
+        """
+        executor, placement = self.executor(), self._placement
+        if placement.runtime != "reference":
+            checked, self._failures = check_engine(
+                self.artifact, placement.device, placement.options, again=again
+            )
+            executor.add_kernels(checked.kernels)
+            self._artifact = dataclasses.replace(self._artifact, checked_on=checked.checked_on)
+        return self._failures
+
     def warm_up(self) -> None:
-        executor, table = self.executor(), self.profile_table
+        """Prepares each profile that passes its check. Raises afterwards if one does not."""
+        executor, table, device = self.executor(), self.profile_table, self._placement.device
         if self._placement.runtime == "reference":
             return
+        try:
+            self.check()
+        except torch.OutOfMemoryError:
+            message = (
+                f"{self.spec.name} is not checked: the GPU lacks the memory for a second copy."
+            )
+            warnings.warn(message, TrtCompileWarning, stacklevel=3)
         last_profile = executor.last_profile
-        for profile in range(self.num_optimization_profiles):
-            inputs = made_up(table, table.corner(profile, "opt"), self._placement.device)
-            executor.run(inputs, profile)
-            executor.run(inputs, profile)  # captures the CUDA graph
+        for profile in sorted(set(range(len(table.names))) - self._failures.keys()):
+            inputs = made_up(table, table.corner(profile, "opt"), device)
+            for _ in range(2):  # the second call captures the CUDA graph
+                try:
+                    executor.run(inputs, profile)
+                except TensorRTError as error:
+                    make_room_or_raise(device, error)
+                    executor.run(inputs, profile)
         executor.last_profile = last_profile
         self._placement.cache_kernels(executor)
+        for profile in self._failures:
+            self._refuse(profile)
+
+    def _refuse(self, profile: int) -> None:
+        if problem := self._failures.get(profile):
+            raise Mismatch(
+                f"{self.spec.name} failed its check on this GPU, and does not serve "
+                f"{profile_label(self.profile_table.names, profile)}: {problem}. "
+                "Compile the model on this GPU, which repairs such faults."
+            )
 
     def place(self, placement: Placement) -> None:
         self._placement = placement
@@ -134,7 +191,11 @@ class Engine(Profiled):
         """The first call loads the plan onto the GPU."""
         with self._placement.lock:
             if self._executor is None:
-                executor = self._placement.executor(self._artifact)
+                try:
+                    executor = self._placement.executor(self._artifact)
+                except TensorRTError as error:
+                    make_room_or_raise(self._placement.device, error)
+                    executor = self._placement.executor(self._artifact)
                 executor.nvtx_verbosity = _code(self._nvtx_verbosity)
                 self._executor = executor
             return self._executor

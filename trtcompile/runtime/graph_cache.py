@@ -13,13 +13,16 @@ MAX_STAGED_BYTES = 64 << 20
 
 @dataclass
 class Seen(Generic[Graph]):
+    """What is remembered of one set of input shapes."""
+
     calls: int = 0
     graph: Graph | None = None
+    #: Whether a capture was tried, or ruled out.
+    is_settled: bool = False
 
     @property
-    def repeats(self) -> bool:
-        """True once, on the call after which to capture."""
-        return self.calls == 2
+    def wants_capture(self) -> bool:
+        return self.calls >= 2 and not self.is_settled
 
 
 class GraphCache(Generic[Graph]):

@@ -1,5 +1,6 @@
 """Replays a model of several engines and PyTorch ops as one CUDA graph."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -14,6 +15,7 @@ import torch
 from trtcompile import torch_internals
 from trtcompile.errors import TensorRTError
 from trtcompile.runtime import cuda
+from trtcompile.runtime.capture import Graph, despite_interrupts, unless_synchronizing
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.graph_cache import MAX_STAGED_BYTES, GraphCache
 
@@ -50,19 +52,20 @@ class _Pool:
         self._device = device
         self.handle: Any = shared.handle if shared else torch.cuda.graph_pool_handle()
 
-    def __enter__(self) -> None:
+    def begin(self) -> None:
         """Takes over the current stream's allocations."""
         torch_internals.begin_allocating_to_pool(self._device, self.handle)
         release = functools.partial(torch_internals.release_pool, self._device)
         cuda.free_with(self, release, self.handle)
 
-    def __exit__(self, *exception: object) -> None:
-        torch_internals.end_allocating_to_pool(self._device, self.handle)
+    def end(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has not begun, or has ended already
+            torch_internals.end_allocating_to_pool(self._device, self.handle)
 
 
 @dataclass
 class _Recording:
-    graph: cuda.Graph
+    graph: Graph
     pool: _Pool
     inputs: list[Any]
     outputs: list[Any]
@@ -81,6 +84,7 @@ class ModelGraphs:
         with self._on_device:
             self._fence = cuda.Fence()
             self._stream = _borrow_stream(self, device.index)
+        cuda.leak_in_forks(self)
 
     def run(self, call: Call, inputs: Sequence[Any], extra_key: Hashable) -> list[Any]:
         """Runs `call(inputs)`, from a CUDA graph if there is one.
@@ -93,10 +97,10 @@ class ModelGraphs:
             if cuda.is_capturing(stream):
                 return call(inputs)
             self._fence.wait(stream)
-            try:
-                return self._launch(call, inputs, extra_key, stream)
-            finally:
-                self._fence.mark(stream)
+            return despite_interrupts(
+                lambda: self._launch(call, inputs, extra_key, stream),
+                lambda: self._fence.mark(stream),
+            )
 
     def _launch(
         self, call: Call, inputs: Sequence[Any], extra_key: Hashable, stream: int
@@ -107,9 +111,14 @@ class ModelGraphs:
         if seen.graph:
             return self._replay(seen.graph, inputs, stream)
         outputs = call(inputs)
-        if seen.repeats and _bytes([*inputs, *outputs]) <= MAX_STAGED_BYTES:
-            try:
+        if seen.wants_capture and _bytes([*inputs, *outputs]) <= MAX_STAGED_BYTES:
+
+            def capture() -> None:
+                seen.is_settled = True
                 seen.graph = self._record(call, inputs)
+
+            try:
+                unless_synchronizing(capture)
             except (RuntimeError, TensorRTError) as error:
                 self._usable = False
                 log.warning("The model cannot be one CUDA graph; each engine is one: %s", error)
@@ -120,10 +129,20 @@ class ModelGraphs:
         pool = _Pool(self._device.index, next((r.pool for r in self._cache.graphs()), None))
         stream = self._stream.handle
         outputs: list[Any] = []
+        callers_stream = torch.cuda.current_stream(self._device)
+
+        def record() -> Graph:
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream, self._device))
+            pool.begin()
+            return Graph(stream, lambda: outputs.extend(call(fixed)))
+
+        def restore() -> None:
+            pool.end()
+            torch.cuda.set_stream(callers_stream)
+
         with torch.inference_mode(False), torch.no_grad():
             fixed = [x if type(x) is int else x.new_empty(x.shape) for x in inputs]
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device)), pool:
-                graph = cuda.Graph(stream, lambda: outputs.extend(call(fixed)))
+            graph = despite_interrupts(record, restore)
         leases = [engine.executor().take_leases(stream) for engine in self._engines]
         return _Recording(graph, pool, fixed, outputs, leases)
 

@@ -11,7 +11,7 @@ from torch.autograd import profiler
 from trtcompile.artifact.artifact import Artifact
 from trtcompile.artifact.overlap import overlap
 from trtcompile.artifact.report import Report
-from trtcompile.errors import TrtCompileError
+from trtcompile.errors import FrozenWeights, Mismatch, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.engine import Engine
@@ -41,6 +41,7 @@ class CompiledModule(Profiled):
         self._state = [self._adopt(name, value.detach().clone()) for name, value in state]
         self._is_one_engine = artifact.program.is_one_engine
         self._place(placement)
+        self.register_load_state_dict_pre_hook(_refuse_weights)
         self.eval()
 
     @property
@@ -61,9 +62,13 @@ class CompiledModule(Profiled):
     @property
     def report(self) -> Report:
         """What runs where, and why."""
-        placement = self.placement
+        report, placement = self._artifact.report, self.placement
+        checked_on = {engine.spec.name: engine.checked_on for engine in self._engines}
+        engines = (
+            dataclasses.replace(x, checked_on=checked_on.get(x.name, "")) for x in report.engines
+        )
         return dataclasses.replace(
-            self._artifact.report, runtime=placement.runtime, runtime_reason=placement.reason
+            report, engines=(*engines,), runtime=placement.runtime, runtime_reason=placement.reason
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,10 +91,19 @@ class CompiledModule(Profiled):
     def warmup(self) -> None:
         """Prepares every profile at its optimum shape, so that no call there has to wait.
 
-        It changes no buffer. To prepare other shapes, call the model on them.
+        It changes no buffer. To prepare other shapes, call the model on them. An engine that has
+        not been checked on this kind of GPU is checked first. If it fails, this raises, and so do
+        later calls on that profile.
         """
+        mismatches = []
         for engine in self._engines:
-            engine.warm_up()
+            try:
+                engine.warm_up()
+            except Mismatch as mismatch:
+                mismatches.append(mismatch)
+                self._graphs = None  # their replays would not pass through the engine
+        if mismatches:
+            raise mismatches[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_select": None, "_graphs": None}
@@ -180,3 +194,13 @@ class CompiledModule(Profiled):
             for owner, name in self._state:
                 owner[name] = owner[name].to(moved.device)
         return self
+
+
+def _refuse_weights(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """With `strict=False`, torch would skip them in silence."""
+    buffers = {prefix + name for name, _ in module.named_buffers()}
+    if others := [key for key in state_dict if key.startswith(prefix) and key not in buffers]:
+        raise FrozenWeights(
+            f"Cannot load {others[0]!r}: a compiled model's weights are frozen into its engines. "
+            "Load them into the original model, and compile that again."
+        )

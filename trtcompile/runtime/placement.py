@@ -1,13 +1,11 @@
 """Decides which runtime serves a model on a device, and holds what its engines share there."""
 
-import dataclasses
 import functools
 import threading
 import weakref
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.cache.kernels import KernelEntry
@@ -20,6 +18,7 @@ from trtcompile.runtime.executors.evaluating import ReferenceExecutor
 from trtcompile.runtime.executors.protocol import Executor
 from trtcompile.runtime.executors.python import PythonExecutor
 from trtcompile.runtime.executors.workspace import Workspace
+from trtcompile.runtime.memory import release_host_memory
 from trtcompile.target.library import (
     library,
 )
@@ -45,12 +44,14 @@ class Placement:
         if self.runtime == "reference":
             return ReferenceExecutor(engine, self.device)
         create = cpp.CppExecutor if self.runtime == "cpp" else PythonExecutor
+        executor: Executor = create(engine, self.options, self._workspace)
+        cuda.leak_in_forks(executor)
+        release_host_memory()  # that of the models before this one
         if not library().is_rtx or (cache := Cache.of(self.options)) is None:
-            return create(engine, self.options, self._workspace)
-        gpu = torch.cuda.get_device_name(self.device), cuda.check(driver.cuDriverGetVersion())
-        entry = KernelEntry(cache, engine.plan, (gpu, self.options.specialize_kernels))
-        engine = dataclasses.replace(engine, kernels=entry.read() or engine.kernels)
-        executor = create(engine, self.options, self._workspace)
+            return executor
+        machine = cuda.describe(self.device), self.options.specialize_kernels
+        entry = KernelEntry(cache, engine.plan, machine)
+        executor.add_kernels(entry.read())
         self._entries[executor] = entry
         # Not tied to the engine: it may be collected while another holds the workspace's lock.
         # At exit finalizers run newest first, so this one precedes the executor's own.

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,6 +99,16 @@ def transcript() -> Iterator[list[str]]:
         yield _listeners.transcript
     finally:
         _listeners.transcript = None
+
+
+def is_transcribing() -> bool:
+    return _listeners.transcript is not None
+
+
+def transcribe(lines: Iterable[str]) -> None:
+    """Adds to this thread's transcript what TensorRT logged in another process."""
+    if _listeners.transcript is not None:
+        _listeners.transcript.extend(lines)
 
 
 @contextmanager

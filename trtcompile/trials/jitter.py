@@ -1,89 +1,97 @@
-"""Measures how much rounding alone can change a computation's results."""
+"""Runs ops with errors of the size of rounding, to learn how far right results can lie apart."""
 
-import math
+import operator
 from typing import Any
 
 import torch
+from torch import fx
 
-from trtcompile.graph import kinds
+from trtcompile.artifact.ops import quantized_linear
+from trtcompile.graph import facts, kinds
 from trtcompile.target.target import Precision
-from trtcompile.torch_internals import OpOverload, TorchDispatchMode, pytree, schema
+from trtcompile.torch_internals import pytree
+from trtcompile.trials.interpreter import call
+
+#: These copy values, and so round nothing.
+_EXACT = kinds.packets("cat stack clone embedding index index_select gather where masked_fill flip")
+#: These may return equal elements in any order.
+_UNORDERED = kinds.packets("sort argsort topk kthvalue")
+#: The smallest change of an operand can change their results by much.
+_STEPS = kinds.packets("floor ceil round trunc sign floor_divide remainder fmod frac threshold")
 
 
 def precision_of(op: Any, result: torch.Tensor, allowed: Precision) -> float:
     """The relative error with which a right kernel may compute this result."""
     if not result.is_floating_point():
         return 1.0
-    is_tf32 = (allowed.tf32_convolution and kinds.packet(op) in kinds.CONVOLUTIONS) or (
+    is_convolution = kinds.packet(op) in kinds.CONVOLUTIONS
+    if is_convolution and result.dtype == torch.float16:
+        return 2**-9  # TensorRT accumulates these in float16
+    is_tf32 = (allowed.tf32_convolution and is_convolution) or (
         allowed.tf32_matmul and kinds.packet(op) in kinds.MATMULS
     )
     # Long sums in float32 lose more units than half types, which accumulate in float32.
-    least = 2**-10 if is_tf32 else 2**-16
-    return max(torch.finfo(result.dtype).eps, least)
-
-
-class Jitter(TorchDispatchMode):
-    """Adds a random error of the size of rounding to every float that an op computes."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, seed: int, allowed: Precision) -> None:
-        super().__init__()
-        self._allowed = allowed
-        self._seeds = torch.Generator().manual_seed(seed)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if not isinstance(op, OpOverload) or op.is_view or schema(op).is_mutable:
-            return result
-        if not any(map(is_float, pytree.tree_leaves(args))):
-            return result
-        return pytree.tree_map_only(is_float, lambda x: self._shaken(op, x), result)
-
-    def _shaken(self, op: Any, x: torch.Tensor) -> torch.Tensor:
-        seed = int(torch.randint(2**31, (), generator=self._seeds, device="cpu"))
-        generator, error = (
-            torch.Generator(x.device).manual_seed(seed),
-            precision_of(op, x, self._allowed),
-        )
-        factor = torch.empty_like(x, dtype=torch.float32)
-        shaken = (x * factor.uniform_(1 - error, 1 + error, generator=generator)).to(x.dtype)
-        return shaken.where(shaken.isfinite(), x)  # masks hold the largest finite number
-
-
-def distance(actual: Any, expected: Any) -> float:
-    """The largest relative error among floats, and the number of errors among integers.
-
-    A small element is measured against the tensor's typical size, because the rounding error of a
-    sum follows the size of its terms and not of the sum.
-    """
-    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
-        comparable = type(actual) is type(expected) and isinstance(actual, int | float)
-        return abs(actual - expected) if comparable else math.inf
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return math.inf
-    actual = actual.to(expected.device)
-    unequal = (actual != expected) & ~(actual.isnan() & expected.isnan())
-    if not (expected.is_floating_point() or expected.is_complex()) or not unequal.any():
-        return int(unequal.sum())
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    ours, theirs = actual[unequal].to(wide), expected[unequal].to(wide)
-    error = ((ours - theirs).abs() / theirs.abs().clamp_min(typical_size(expected))).max().item()
-    return math.inf if math.isnan(error) else error
-
-
-def typical_size(x: torch.Tensor) -> float:
-    """About the largest magnitude in `x`, leaving out masked values and other outliers.
-
-    It is read from the distinct magnitudes at 8 bits of precision. Masked positions may be most of
-    a tensor, but they hold one or two of those.
-    """
-    magnitudes = x.to(torch.promote_types(x.dtype, torch.float32)).abs().nan_to_num(0, 0, 0)
-    distinct = magnitudes.clamp_max(2.0**127).bfloat16().unique()
-    return min(4 * distinct[(len(distinct) - 1) * 3 // 4].item(), distinct[-1].item())
+    return max(torch.finfo(result.dtype).eps, 2**-10 if is_tf32 else 2**-16)
 
 
 def is_float(value: Any) -> bool:
     """Whether this is a dense tensor of floats with 16 bits or more."""
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return is_dense and value.is_floating_point() and value.itemsize > 1
+
+
+def can_tip(node: fx.Node) -> bool:
+    """Whether the op makes a discrete choice, which rounding or a tie can tip."""
+    if kinds.packet(node.target) in _UNORDERED:
+        return True
+    if not any(
+        is_float(x) for source in facts.variable_inputs(node) for x in facts.tensors(source)
+    ):
+        return False
+    is_discrete = any(not x.is_floating_point() for x in facts.tensors(node))
+    return is_discrete or kinds.packet(node.target) in _STEPS
+
+
+class Jitter:
+    """A `Step` that adds a random error to each result, and breaks ties at random."""
+
+    def __init__(self, seed: int, amplitude: float, allowed: Precision, device: torch.device):
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._amplitude, self._allowed = amplitude, allowed
+
+    def __call__(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op, named = node.target, facts.arguments(node)
+        if kinds.packet(op) in _UNORDERED and args[0].ndim and not named.get("stable"):
+            return self._shuffled(node, args, kwargs, named["dim"])
+        result = call(node, args, kwargs)
+        is_copy = getattr(op, "is_view", False) and _dtype_of(result) == _dtype_of(args[0])
+        if is_copy or op is operator.getitem or kinds.packet(op) in _EXACT:
+            return result
+        if kinds.mutates(node):  # a write-back, whose result must stay the tensor that it wrote to
+            return result
+        return pytree.tree_map_only(is_float, lambda x: self.shaken(x, op), result)
+
+    def shaken(self, x: torch.Tensor, op: Any = None) -> torch.Tensor:
+        if not x.numel() or x.device != self._generator.device:
+            return x
+        size = x.abs().to(torch.promote_types(x.dtype, torch.float32))
+        if kinds.packet(op) in kinds.MATMULS | kinds.CONVOLUTIONS or op is quantized_linear:
+            # The error of a sum follows its terms, and so the size of its neighbours.
+            sample = size.flatten()[:: x.numel() // 4099 + 1]
+            size = size.maximum(3 * sample.kthvalue(len(sample) // 4 + 1).values)
+        error = self._amplitude * precision_of(op, x, self._allowed)
+        noise = torch.empty_like(size).uniform_(-error, error, generator=self._generator)
+        shaken = noise.mul_(size).add_(x).to(x.dtype)
+        # Masks, positions and counts are whole numbers, which no kernel rounds.
+        return shaken.where(shaken.isfinite() & (x != x.round()).any(), x)
+
+    def _shuffled(self, node: fx.Node, args: Any, kwargs: Any, dim: int) -> Any:
+        x, device = args[0], self._generator.device
+        order = torch.randperm(x.shape[dim], generator=self._generator, device=device).to(x.device)
+        result = call(node, (x.index_select(dim, order), *args[1:]), kwargs)
+        return order[result] if torch.is_tensor(result) else (result[0], order[result[1]])
+
+
+def _dtype_of(value: Any) -> torch.dtype | None:
+    leaves = pytree.tree_leaves(value)
+    return getattr(leaves[0], "dtype", None) if leaves else None

@@ -1,29 +1,14 @@
-"""Makes up inputs that a graph can run on, and runs it without touching the model's state."""
+"""Makes up inputs for a whole model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
-from trtcompile.graph import facts, kinds
-from trtcompile.graph.kinds import aten
 from trtcompile.profiles.examples import made_up
 from trtcompile.profiles.input import Shape
-from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate
 from trtcompile.profiles.table import ProfileTable
-from trtcompile.torch_internals import FakeTensor, TorchDispatchMode, pytree
-
-_ALONG_DIM = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
-_ALONG_DIM |= {aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce}
-#: These check their operands' values with assertions on the device, so they are tried on the CPU.
-_ASSERTING = {
-    *(aten.masked_scatter, aten.take, aten.put, aten.repeat_interleave, aten._assert_async),
-    *(aten.multinomial, aten.bernoulli, aten.poisson, aten.max_unpool2d, aten.max_unpool3d),
-    *(aten.nll_loss_forward, aten.nll_loss2d_forward, aten.binary_cross_entropy),
-    *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
-    *(aten._embedding_bag, aten._embedding_bag_forward_only),
-}
+from trtcompile.torch_internals import FakeTensor
 
 
 def samples(
@@ -44,86 +29,3 @@ def samples(
 
 def _counting(shape: Shape) -> torch.Tensor:
     return torch.arange(shape[-1]).expand(shape).contiguous() if shape else torch.zeros(())
-
-
-class BadIndex(Exception):
-    """A made-up input is not one that the model can take."""
-
-
-class CheckedIndices(TorchDispatchMode):
-    """Raises `BadIndex` ahead of a value that would poison the GPU, or make two writes race."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        packet = kinds.packet(op)
-        packet = getattr(aten, packet.__name__.removesuffix("_"), None) if packet else None
-        checks = []
-        if packet is aten.embedding:
-            checks = [(args[1], 0, args[0].shape[0])]
-        elif packet in _ALONG_DIM:
-            size = args[0].shape[args[1]] if args[0].ndim else 1
-            checks = [(args[2], -size if packet is aten.index_fill else 0, size)]
-        elif packet in (aten.index, aten.index_put):
-            given = [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None]
-            if not any(x.dtype in (torch.bool, torch.uint8) for x, _ in given):
-                checks = [(x, -n, n) for x, n in given]
-        elif packet is aten.lu_unpack and args[3:] != (False,):
-            *batch, rows, columns = args[0].shape
-            if args[1].shape != (*batch, min(rows, columns)):
-                raise BadIndex("lu_unpack does not check that its pivots fit its matrices")
-            checks = [(args[1], 1, rows + 1)]
-        elif packet is aten.segment_reduce:
-            raise BadIndex("segment_reduce may not check its offsets")
-        elif packet in _ASSERTING:
-            _try_on_cpu(op, args, kwargs or {})
-        elif packet in kinds.ATTENTIONS and args[1].shape[:-1] != args[2].shape[:-1]:
-            raise BadIndex("attention has other keys than values")  # fused kernels do not check
-        accumulates = packet is aten.index_put and any(args[3:])
-        overwrites = packet in (aten.index_copy, aten.index_put) and not accumulates
-        for index, low, high in checks:
-            repeats = overwrites and len(checks) == 1 and index.unique().numel() < index.numel()
-            if repeats or bool(((index < low) | (index >= high)).any()):
-                raise BadIndex(f"an index of {op} is out of range or repeats")
-        return op(*args, **(kwargs or {}))
-
-
-def _try_on_cpu(op: Any, args: Any, kwargs: Any) -> None:
-    args, kwargs = pytree.tree_map_only(
-        torch.Tensor, lambda x: x.to("cpu", copy=True), (args, kwargs)
-    )
-    try:
-        op(*args, **kwargs)
-    except NotImplementedError:
-        pass  # for this type
-    except (RuntimeError, IndexError) as error:
-        raise BadIndex(str(error)) from error
-
-
-def run_graph(
-    graph: fx.Graph,
-    inputs: Sequence[Any],
-    symbols: Symbols,
-    point: Point,
-    observe: Callable[[fx.Node, Any], None],
-) -> list[Any]:
-    """Runs the graph in PyTorch, on copies of its buffers, and shows `observe` each result."""
-    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
-
-    def resolve(argument: Any) -> Any:
-        if isinstance(argument, SYMBOLIC):
-            return evaluate(symbols.expr(argument), point)
-        return values[argument] if isinstance(argument, fx.Node) else argument
-
-    for node in graph.find_nodes(op="get_attr"):
-        value = facts.attribute(node)
-        values[node] = value.clone() if facts.is_state(node) else value
-    for node in facts.calls(graph):
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
-        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        observe(node, values[node])
-        for source in node.all_input_nodes:
-            if last_use[source] is node:
-                del values[source]
-    return [resolve(result) for result in graph.output_node().args[0]]  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 // Runs a TensorRT plan: a context for each profile, and a CUDA graph for each shape that repeats.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -58,6 +59,10 @@ class Caller {
   /// call inside such a capture asks for it. By default this throws.
   virtual void* capture_scratch(size_t bytes);
 
+  /// Calls `capture`, which records a CUDA graph. Meanwhile no thread may synchronize the device.
+  /// An override can keep them from it, or return without the call: a later run then asks again.
+  virtual void guard_capture(const std::function<void()>& capture) { capture(); }
+
   /// Told when a shape has to run without a CUDA graph. By default this prints to stderr.
   virtual void warn(const std::string& message);
 };
@@ -106,6 +111,8 @@ class Engine {
 
   /// TensorRT-RTX's cache of the kernels compiled so far.
   std::string kernels() const;
+  /// Takes in what kernels() gave for the same plan elsewhere. Stale ones are ignored.
+  void add_kernels(std::string_view kernels);
 
  private:
   class State;

@@ -8,7 +8,7 @@ import torch
 from trtcompile import __version__
 from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.choices import Choices
-from trtcompile.artifact.format import signatures, tables, values
+from trtcompile.artifact.format import checks, signatures, tables, values
 from trtcompile.artifact.format.container import Part, index, typed
 from trtcompile.artifact.format.programs import Reader, Writer
 from trtcompile.artifact.program import Program
@@ -30,6 +30,10 @@ def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
         engines.append(tables.encode_spec(engine.spec) | {"plan": writer.part(engine.plan)})
         if engine.kernels:
             engines[-1]["kernels"] = writer.part(engine.kernels)
+        engines[-1] |= {
+            "checks": [*map(checks.encode, engine.checks)],
+            "checked_on": engine.checked_on,
+        }
     state = zip(program.state, artifact.state, strict=True)
     versions = {"trtcompile": __version__, "torch": torch.__version__}
     document = {
@@ -92,5 +96,10 @@ def _decode_engine(data: Any, reader: Reader) -> EngineArtifact:
     dtypes = {x.dtype for x in spec.table.inputs if x.dtype} | {x.dtype for x in spec.outputs}
     if not dtypes <= DTYPES.keys():
         raise ValueError(f"{spec.name} has a type that TensorRT lacks")
-    plan = reader.part(data["plan"])
-    return EngineArtifact(spec, plan, reader.part(data["kernels"]) if "kernels" in data else b"")
+    return EngineArtifact(
+        spec,
+        reader.part(data["plan"]),
+        reader.part(data["kernels"]) if "kernels" in data else b"",
+        checks=tuple(checks.decode(check, spec) for check in typed(data.get("checks", []), list)),
+        checked_on=typed(data.get("checked_on", ""), str),
+    )

@@ -8,7 +8,7 @@ from trtcompile.artifact.bindings import EngineSpec, OutputSpec
 from trtcompile.artifact.choices import FORMS, Choices
 from trtcompile.artifact.format import values
 from trtcompile.artifact.format.container import index, typed
-from trtcompile.artifact.report import EngineSummary, Fallback, Report
+from trtcompile.artifact.report import EngineSummary, Fallback, Repair, Report
 from trtcompile.profiles.formula import OPERATORS, Formula
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import Condition, InputSpec, ProfileTable
@@ -75,6 +75,7 @@ def encode_report(report: Report) -> dict[str, Any]:
             {"op": f.op, "reason": f.reason, "source": f.source} for f in report.fallbacks
         ],
         "target": report.target,
+        "repairs": [[r.ops, r.problem, r.remedy] for r in report.repairs],
     }
 
 
@@ -92,7 +93,8 @@ def decode_report(data: Any) -> Report:
         Fallback(*(typed(f[key], str) for key in ("op", "reason", "source")))
         for f in typed(data["fallbacks"], list)
     )
-    return Report(engines, fallbacks, typed(data.get("target", ""), str))
+    repairs = tuple(Repair(*(typed(x, str) for x in r)) for r in data.get("repairs", []))
+    return Report(engines, fallbacks, typed(data.get("target", ""), str), repairs)
 
 
 def encode_choices(choices: Choices) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from trtcompile.artifact.choices import Site
+from trtcompile.artifact.ops import update_cache
 from trtcompile.converters.interpreter.int8 import BYTE_TYPES, Bytes, narrow, widen, widened
 from trtcompile.converters.registry import CONVERTERS, Result
 from trtcompile.errors import Unsupported
@@ -16,6 +17,7 @@ from trtcompile.graph import facts, kinds, origins
 from trtcompile.network.network import Network, Origin
 from trtcompile.network.size import Dim, dim
 from trtcompile.network.tensor import Tensor
+from trtcompile.network.workarounds.races import unfused
 from trtcompile.options import Verbosity
 from trtcompile.target.library import (
     checked,
@@ -45,7 +47,14 @@ def translate(
 ) -> None:
     """Adds the layers of `node`, whose inputs are in `values`, and puts its result there."""
     with net.converting(origin(node, verbosity)), checked(f"convert {origins.op_name(node)}"):
-        values[node] = _convert(net, node, values, expansions)
+        result = _convert(net, node, values, expansions)
+        is_computed = (
+            type(result) is Tensor and result.value is None and result.dtype != torch.uint8
+        )
+        can_fuse = is_computed and result.ndim and node.target is not update_cache
+        if can_fuse and net.takes("fusion", "barrier", by_default=False):
+            result = unfused(result)
+        values[node] = result
 
 
 def origin(node: fx.Node, verbosity: Verbosity) -> Origin:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from trtcompile.errors import TensorRTError, TrtCompileError, TrtCompileWarning
+from trtcompile.errors import Mismatch, TensorRTError, TrtCompileError, TrtCompileWarning
 from trtcompile.frontend.dynamo.build import Build
 from trtcompile.frontend.dynamo.capture import Capture, shape_of
 from trtcompile.frontend.dynamo.gradients import Gradients
@@ -19,7 +19,6 @@ from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
 from trtcompile.torch_internals import compile_lock
-from trtcompile.trials.verify import Mismatch
 
 log = logging.getLogger(__package__)
 

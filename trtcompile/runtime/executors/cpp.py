@@ -11,6 +11,7 @@ from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import Options
 from trtcompile.profiles.table import AUTO, ProfileTable
+from trtcompile.runtime.capture import unless_synchronizing
 from trtcompile.runtime.executors.plan import refusal
 from trtcompile.target.library import (
     library,
@@ -85,6 +86,7 @@ class CppExecutor:
                 kernels=engine.kernels,
                 new_outputs=[allocator(out.dtype) for out in spec.outputs],
                 new_bytes=allocator(torch.uint8),
+                guard_capture=unless_synchronizing,
             )
         except _extension().PlanError as error:
             raise refusal(str(error), device) from None
@@ -99,6 +101,9 @@ class CppExecutor:
 
     def kernels(self) -> bytes:
         return self._native.kernels()
+
+    def add_kernels(self, kernels: bytes) -> None:
+        self._native.add_kernels(kernels)
 
     def take_leases(self, stream: int) -> object:
         return self._native.take_leases(stream)

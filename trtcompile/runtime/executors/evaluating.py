@@ -40,6 +40,9 @@ class ReferenceExecutor:
     def kernels(self) -> bytes:
         return b""
 
+    def add_kernels(self, kernels: bytes) -> None:
+        pass
+
     def take_leases(self, stream: int) -> object:
         return None
 

@@ -85,8 +85,7 @@ class LoadedPlan:
                 strategies.EAGER if specialize else strategies.NONE
             )
             self._kernels = self._config.create_runtime_cache()
-            if kernels:
-                self._kernels.deserialize(kernels)  # a stale cache is refused, and stays empty
+            self.add_kernels(kernels)
             self._config.set_runtime_cache(self._kernels)
 
     def close(self) -> None:
@@ -97,6 +96,10 @@ class LoadedPlan:
 
     def kernels(self) -> bytes:
         return bytes(self._kernels.serialize()) if self._kernels else b""
+
+    def add_kernels(self, kernels: bytes) -> None:
+        if self._kernels and kernels:
+            self._kernels.deserialize(kernels)  # this merges, and refuses those of another GPU
 
     def context(self, profile: int, idle: cuda.Stream) -> Context:
         """Each profile has a context of its own, which makes switching free."""

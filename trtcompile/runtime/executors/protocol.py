@@ -25,3 +25,6 @@ class Executor(Protocol):
 
     def kernels(self) -> bytes:
         """TensorRT-RTX's cache of the kernels compiled so far; empty if there is none."""
+
+    def add_kernels(self, kernels: bytes) -> None:
+        """Takes in what `kernels` gave for the same plan elsewhere."""

@@ -1,6 +1,8 @@
 """The Python runtime: enqueues a new shape, and replays a CUDA graph for one that repeats."""
 
+import contextlib
 import logging
+import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.errors import TensorRTError
 from trtcompile.options import Options
 from trtcompile.runtime import cuda
+from trtcompile.runtime.capture import Graph, unless_synchronizing
 from trtcompile.runtime.executors.plan import Lease, LoadedPlan
 from trtcompile.runtime.executors.workspace import ALIGNMENT, Block, Workspace
 from trtcompile.runtime.graph_cache import MAX_STAGED_BYTES, GraphCache
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Replay:
-    graph: cuda.Graph
+    graph: Graph
     lease: Lease
     blocks: tuple[Block, Block]
     inputs: list[tuple[int, int, int]]  # index, staging address, bytes
@@ -56,13 +59,17 @@ class PythonExecutor:
             self.plan.shape_tensors and target.has(Quirk.SHAPE_TENSOR_USE_AFTER_FREE)
         )
         self._uses_graphs = options.cuda_graphs and self._can_capture
-        weakref.finalize(self, _close, self.plan, workspace)
+        weakref.finalize(self, _close, os.getpid(), self.plan, workspace)
         self.last_profile = 0
         self.nvtx_verbosity = int(self.plan.engine.profiling_verbosity)
 
     def kernels(self) -> bytes:
         with self._workspace.lock, self._workspace.on_device:
             return self.plan.kernels()
+
+    def add_kernels(self, kernels: bytes) -> None:
+        with self._workspace.lock, self._workspace.on_device:
+            self.plan.add_kernels(kernels)
 
     def take_leases(self, stream: int) -> object:
         with self._workspace.lock:
@@ -89,8 +96,12 @@ class PythonExecutor:
                 workspace.fence.wait(stream)
                 try:
                     outputs = self._launch(dense, profile, stream)
-                finally:
                     workspace.fence.mark(stream)
+                except BaseException:  # Ctrl-C too: part of the call may be in flight
+                    with contextlib.suppress(TensorRTError), cuda.beside_captures():
+                        workspace.side_stream.synchronize()
+                        workspace.fence.mark(stream)
+                    raise
         if self._updated:
             for position, spec in enumerate(self._spec.outputs):
                 if spec.updates is not None and outputs[position] is not inputs[spec.updates]:
@@ -114,9 +125,14 @@ class PythonExecutor:
         scratch = workspace.scratch(self.plan.scratch_size)
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
-        if seen and seen.repeats and _has_work(outputs):
-            try:
+        if seen and seen.wants_capture and _has_work(outputs):
+
+            def capture() -> None:
+                seen.is_settled = True
                 seen.graph = self._capture(inputs, outputs, profile, scratch)
+
+            try:
+                unless_synchronizing(capture)
             except TensorRTError as error:
                 log.warning("%s runs this shape without a CUDA graph: %s", self._spec.name, error)
         return outputs
@@ -134,12 +150,10 @@ class PythonExecutor:
             return outputs
         addresses = {name: x.data_ptr() for name, x in self._bindings(inputs, outputs).items()}
         self._hand_over(stream, enqueue_stream)
-        try:
-            if self._fences_inputs:  # or TensorRT may read an input that is still being written
-                cuda.clear_word(scratch.address, enqueue_stream)
-            self.plan.enqueue(context, addresses, scratch.address, enqueue_stream)
-        finally:
-            self._hand_over(enqueue_stream, stream)
+        if self._fences_inputs:  # or TensorRT may read an input that is still being written
+            cuda.clear_word(scratch.address, enqueue_stream)
+        self.plan.enqueue(context, addresses, scratch.address, enqueue_stream)
+        self._hand_over(enqueue_stream, stream)
         return outputs
 
     def _hand_over(self, source: int, target: int) -> None:
@@ -169,7 +183,7 @@ class PythonExecutor:
         enqueue_stream = self._workspace.side_stream.handle
         context = self.plan.context(profile, self._workspace.side_stream)
         return _Replay(
-            cuda.Graph(
+            Graph(
                 enqueue_stream,
                 lambda: self.plan.enqueue(context, addresses, scratch.address, enqueue_stream),
             ),
@@ -217,7 +231,9 @@ def _has_work(outputs: list[torch.Tensor]) -> bool:
     return any(output.numel() for output in outputs)
 
 
-def _close(plan: LoadedPlan, workspace: Workspace) -> None:
+def _close(process: int, plan: LoadedPlan, workspace: Workspace) -> None:
+    if os.getpid() != process:
+        return
     with workspace.on_device, cuda.beside_captures():
         workspace.fence.synchronize()  # TensorRT frees weights that running kernels may still read
         plan.close()

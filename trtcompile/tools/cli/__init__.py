@@ -11,6 +11,7 @@ import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.profiles.input import CORNERS
 from trtcompile.tools.cli.building import build
+from trtcompile.tools.cli.checking import check
 from trtcompile.tools.cli.inspecting import extract, inspect
 from trtcompile.tools.cli.setup_check import doctor
 from trtcompile.tools.cli.timing import bench
@@ -59,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     model: dict[str, Any] = {"type": Path, "help": "a file written by save() or `trtcompile build`"}
+    runtime = {"choices": ("auto", "cpp", "python"), "default": "auto", "help": "(default: auto)"}
+    device = {"default": "cuda", "help": "the GPU to use, such as cuda:1"}
     repeated: dict[str, Any] = {"action": "append", "default": []}
     imports = repeated | {"dest": "imports", "metavar": "MODULE"}
     imports["help"] = "a Python module that registers custom ops or converters; repeatable"
@@ -88,13 +91,19 @@ def _parser() -> argparse.ArgumentParser:
     add("model", **model)
     add("--json", action="store_true", help="print the file's whole document")
 
+    add = command(check, "The exit status is 0 if every profile has a check and passes it.")
+    add("model", **model)
+    add("--runtime", **runtime)
+    add("--device", **device)
+    add("--import", **imports)
+
     add = command(bench)
     add("model", **model)
     add("--profile", metavar="NAME", help="a name or index; repeatable (default: all)", **repeated)
     add("--at", choices=CORNERS, default="opt", help="the shapes to time (default: opt)")
-    add("--runtime", choices=("auto", "cpp", "python"), default="auto", help="(default: auto)")
+    add("--runtime", **runtime)
     add("--cuda-graphs", action=argparse.BooleanOptionalAction, help="(default: as saved)")
-    add("--device", default="cuda", help="the GPU to use, such as cuda:1")
+    add("--device", **device)
     add("--calls", type=_positive, default=200, help="timed calls per profile (default: 200)")
     add("--json", action="store_true", help="print JSON")
     add("--import", **imports)

@@ -27,6 +27,7 @@ def inspect(arguments: Any) -> None:
             "data": f"{sum(map(len, parts)) / 1e6:.1f} MB"
             + (f" in {document['data']['name']}" if "data" in document else ""),
             "kernels": f"{kernels / 1e6:.1f} MB" if kernels else "none; compiled on first use",
+            "checks": str(sum(len(x.get("checks", ())) for x in document["engines"]) or "none"),
             "buffers": ", ".join(entry["name"] for entry in document["state"]) or "none",
         }
         for index, name in enumerate(table.names):

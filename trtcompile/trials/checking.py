@@ -1,0 +1,87 @@
+"""Builds a stage's engine, compares it with PyTorch, and gives it the checks that it will carry."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.artifact.checks import Check
+from trtcompile.compiler.job import Job
+from trtcompile.errors import TensorRTError, TrtCompileError
+from trtcompile.network.network import Network
+from trtcompile.partition.split import Stage
+from trtcompile.runtime import cuda
+from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, isolated
+from trtcompile.trials.baseline import Baseline
+from trtcompile.trials.jitter import can_tip
+from trtcompile.trials.probes import BETWEEN, Probe, probes
+
+#: Where each profile is compared with PyTorch, and those places that a saved file repeats.
+_LIVE, _SAVED = ("opt", "min", BETWEEN, "max"), ("opt", BETWEEN)
+
+
+class Fault(TrtCompileError):
+    """An engine gives a wrong result, or does not run."""
+
+    def __init__(self, problem: str, calls: Sequence[Probe]) -> None:
+        super().__init__(problem)
+        #: The calls that the engine was given. It failed in the last.
+        self.calls = calls
+
+
+def is_live(job: Job) -> bool:
+    """Whether engines are run while they are compiled. The reference runtime does so if asked."""
+    return bool(job.options.verify) or (job.options.verify is None and not job.runs_on_reference)
+
+
+def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact) -> EngineArtifact:
+    """Raises a `Fault` if the engine fails, and `torch.OutOfMemoryError` if it cannot be tried."""
+    if not is_live(job):
+        return dataclasses.replace(
+            engine, checks=_checks(stage, [*probes(job, stage, net, _SAVED)])
+        )
+    with isolated(engine, job.device, job.options) as trial:
+        # The first size that a context meets can spoil its kernels, so begin with the smallest.
+        cases = sorted(
+            probes(job, stage, net, _LIVE), key=lambda case: case[0].where != "the min of"
+        )
+        if job.device.type == "cuda":
+            torch.cuda.empty_cache()  # for the worker, and to leave the process as it was
+        compare(trial, stage, net, cases)
+        kernels = trial.kernels()
+    is_complete = len({probe.call.profile for probe, _ in cases}) == len(job.table.names)
+    machine = "the reference runtime" if job.runs_on_reference else cuda.describe(job.device)
+    return dataclasses.replace(
+        engine,
+        kernels=kernels,
+        checks=_checks(stage, cases),
+        checked_on=machine if is_complete else "",
+    )
+
+
+def compare(
+    trial: Trial | RemoteTrial, part: Stage, net: Network, cases: Sequence[tuple[Probe, Baseline]]
+) -> None:
+    for count, (probe, baseline) in enumerate(cases, 1):
+        try:
+            outputs = trial.run([*probe.operands(part), *probe.sizes(net)], probe.call.profile)
+        except TensorRTError as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(str(error)) from None
+            problem = f"it fails at {probe}: {error}"
+        else:
+            if not (found := baseline.violation(outputs)):
+                continue
+            problem = f"it differs from PyTorch at {probe}: it gives {found}"
+        raise Fault(problem, [probe for probe, _ in cases[:count]])
+
+
+def _checks(stage: Stage, cases: Sequence[tuple[Probe, Baseline]]) -> tuple[Check, ...]:
+    """Two for each profile at most, since each costs a compilation of kernels where it runs."""
+    order, tips = ["the opt of", BETWEEN], any(map(can_tip, stage.ops))
+    checks: list[Check] = []
+    for probe, baseline in sorted(cases, key=lambda case: case[0].where not in order):
+        if sum(check.call.profile == probe.call.profile for check in checks) < 2:
+            checks.append(Check(probe.call, baseline.excerpts(tips)))
+    return tuple(checks)
