@@ -1,7 +1,9 @@
 """Measures how compiling scales with a model's depth, and its peak host memory at the 1B size."""
 
+import contextlib
 import logging
-import re
+import os
+import threading
 import time
 from pathlib import Path
 
@@ -23,18 +25,32 @@ def own_seconds(layers: int) -> float:
     return min(times)
 
 
-def resident_bytes(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024
+def resident_bytes() -> int:
+    """Of this process and its children. Libraries that they share count for each."""
+    tasks = Path("/proc/self/task").glob("*/children")
+    processes = ["self", *(child for task in tasks for child in task.read_text().split())]
+    pages = (int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in processes)
+    return sum(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
 def added_memory() -> float:
-    """The peak of what compiling adds to the process, as a multiple of the weights."""
+    """The peak of what compiling adds, its worker included, as a multiple of the weights."""
     workload = WORKLOADS["llm-1b"]
-    model, inputs = workload.model(), workload.inputs(workload.calls["decode"]())
-    before = resident_bytes("VmRSS")
-    trtcompile.compile(model, inputs, cache=False, require_full_compilation=True)
-    return (resident_bytes("VmHWM") - before) / sum(x.nbytes for x in model.parameters())
+    model = workload.model()
+    inputs = workload.inputs(workload.calls["decode"]())
+    samples, done = [resident_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            with contextlib.suppress(OSError):  # a thread has just ended
+                samples.append(resident_bytes())
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    fast = trtcompile.compile(model, inputs, cache=False, require_full_compilation=True)
+    done.set()
+    watcher.join()
+    assert fast.engines[0].checked_on and not fast.report.repairs
+    return (max(samples) - samples[0]) / sum(x.nbytes for x in model.parameters())
 
 
 def main() -> None:

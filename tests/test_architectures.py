@@ -226,3 +226,17 @@ def test_one_engine_matches_eager(name):
     # Were the rows of a batch alike, the comparison would say little about the early layers.
     first = torch.utils._pytree.tree_leaves(expected)[0]
     assert (first[0] - first[1]).norm() > 3e-3 * first[0].norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_check_raises_no_false_alarm_in_half_precision(name, dtype):
+    """`compile_model` asserts that nothing was repaired, here and for float32 above."""
+    create, inputs = ARCHITECTURES[name]
+    declared = {
+        key: ranged(*shapes, dtype=dtype if kind.is_floating_point else kind)
+        for key, (kind, *shapes) in inputs.items()
+    }
+    fast = compile_model(enliven(create()).to(dtype), [], kwarg_inputs=declared)
+    assert fast.engines[0].checked_on

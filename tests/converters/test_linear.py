@@ -105,3 +105,20 @@ def test_split_k_with_one_copy_of_the_weights(dtype, weight_dtype):
     rows = ranged((1, 4096), ((2, 16, 64), 4096), dtype=dtype)
     fast = check(layer, *calls, inputs=[rows], weight_dtype=weight_dtype)
     assert len(fast.engines[0].plan) < 1.5 * layer.weight.numel() * (weight_dtype or dtype).itemsize
+
+
+@pytest.mark.parametrize("rows", [8, (2, 8, 16)], ids=["fixed", "varying"])
+def test_a_scaled_einsum(rows):
+    def scores(q, k):
+        return torch.einsum("btc,bsc->bts", q, k) * 0.204
+
+    check(scores, tuple(torch.randn(2, 2, 8, 24)), inputs=[ranged((2, rows, 24))] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_batch_beyond_the_limit_of_a_grid(dtype):
+    def products(x):
+        return x @ x.mT, x @ x[:1].mT
+
+    calls = [(torch.randn(count, 8, 16, dtype=dtype),) for count in (1, 7, 70_000)]
+    check(products, *calls, inputs=[ranged(((1, 8, 70_000), 8, 16), dtype=dtype)])

@@ -10,6 +10,7 @@ from trtcompile.errors import TrtCompileError
 FORMS = {
     "fusion": ("allowed", "barrier"),
     "projections": ("apart", "joined"),
+    "matmul.batch": ("whole", "chunks"),
     "linear.rank": ("batched", "flattened"),
     "linear.one_row": ("matmul", "reduction"),
     "linear.one_row_input": ("fused", "barrier"),

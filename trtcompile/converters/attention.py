@@ -61,7 +61,7 @@ def attention(
 
     def for_several(queries: Tensor) -> Tensor:
         """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
-        scores = queries.matmul(keys, transpose=True)
+        scores = queries.matmul(keys, transpose=True, in_attention=True)
         is_prefill = splits_at_one(rows) and out.dtype == torch.float16
         fits = always_at_most(scores.numel(), _MAX_SCORES)
         pays = is_prefill and fits and out.net.target.has(Quirk.SLOW_MASKED_PREFILL)
@@ -69,7 +69,7 @@ def attention(
             "attention.scores", "float32", by_default=pays
         ):
             scores = scores.precise()
-        return masked(scores).softmax(-1).to(out.dtype) @ values
+        return masked(scores).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
 
     result = by_row_count("attention.one_query", query, for_one, for_several)
     if mask is not None and not is_causal:

@@ -15,8 +15,8 @@ from trtcompile.errors import Unsupported
 from trtcompile.network.recipe import AddInput, MarkOutput
 from trtcompile.network.recorder import Recorder, check_type
 from trtcompile.network.size import Dim, Size, dim, expr_of
-from trtcompile.network.tensor import Operand, Tensor
-from trtcompile.network.workarounds import accumulation
+from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align
+from trtcompile.network.workarounds import accumulation, large_batches
 from trtcompile.network.workarounds.races import RaceGuard
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
@@ -119,8 +119,14 @@ class Network:
         self.recorder.apply(MarkOutput(self.recorder.encode(tensor), name))
         self.outputs.append(OutputSpec(name, tensor.dtype, updates))
 
-    def matmul(self, a: Tensor, b: Tensor, transpose: bool) -> Tensor:
-        return accumulation.matmul(a, b, transpose)
+    def matmul(self, a: Tensor, b: Tensor, transpose: bool, in_attention: bool) -> Tensor:
+        if not a.dtype.is_floating_point:
+            raise Unsupported("TensorRT multiplies only floating-point matrices")
+        product = functools.partial(accumulation.matmul, transpose=transpose)
+        # The fused kernel for half-precision attention takes a batch of any size.
+        is_fused = in_attention and a.dtype in HALF_TYPES
+        a, b = align(a, b)
+        return large_batches.chunked(product, a, b, pays=not is_fused)
 
     def constant(self, value: torch.Tensor) -> Tensor:
         """A constant. It becomes a layer only if one uses it, and casts and reshapes are free."""

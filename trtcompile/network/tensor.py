@@ -163,9 +163,11 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.matmul(other)
 
-    def matmul(self, other: Tensor, *, transpose: bool = False) -> Tensor:
+    def matmul(
+        self, other: Tensor, *, transpose: bool = False, in_attention: bool = False
+    ) -> Tensor:
         """Of two tensors of rank 2 or more; `transpose` swaps the last two axes of `other`."""
-        return self.net.matmul(self, other, transpose)
+        return self.net.matmul(self, other, transpose, in_attention)
 
     def reduce(self, name: str, dims: Iterable[int], keepdim: bool = False) -> Tensor:
         axes = {self.axis(dim) for dim in dims}
@@ -225,6 +227,10 @@ class Tensor:
         if self.value is not None:
             return self.net.constant(self.value.permute(order))
         shape = [self.shape[axis] for axis in order]
+        moved = [axis for axis in order if self.shape[axis] != 1]
+        is_reshape = moved == sorted(moved) and self.dtype == torch.float32
+        if is_reshape and self.net.target.has(Quirk.UNIT_AXIS_TRANSPOSE):
+            return self.reshape(shape)
         return self.net.layer("shuffle", self, first_transpose=order, shape=shape)
 
     def transpose(self, first: int, second: int) -> Tensor:

@@ -113,6 +113,19 @@ class Quirk(enum.Enum):
         "Interpolates with gathers",
         reproducer="converters/test_resize.py::test_linear_and_cubic",
     )
+    UNIT_AXIS_TRANSPOSE = Record(
+        "bug",
+        "Crashes in the builder if a transpose of an axis of size 1 lies between a float32 matmul "
+        "and a pointwise op, as `einsum` leaves it",
+        "Reshapes where a transpose would move only axes of size 1",
+        reproducer="converters/test_linear.py::test_a_scaled_einsum",
+    )
+    LARGE_BATCHED_MATMUL = Record(
+        "bug",
+        "Builds a matmul of more than 65,535 pairs of matrices, and then has no kernel for it",
+        "Multiplies the batch in chunks",
+        reproducer="converters/test_linear.py::test_a_batch_beyond_the_limit_of_a_grid",
+    )
     STRIDED_DILATED_CONVOLUTION = Record(
         "bug",
         "Its release notes list a convolution with both stride and dilation as a known issue",

@@ -2,16 +2,14 @@
 
 import torch
 
-from trtcompile.errors import Unsupported
-from trtcompile.network.tensor import Tensor, align, broadcast, concat
+from trtcompile.network.tensor import Tensor, broadcast, concat
 from trtcompile.target.library import trt
 from trtcompile.target.quirks import Quirk
 
 
 def matmul(a: Tensor, b: Tensor, transpose: bool) -> Tensor:
-    if not a.dtype.is_floating_point:
-        raise Unsupported("TensorRT multiplies only floating-point matrices")
-    net, (a, b) = a.net, align(a, b)
+    """Of floating-point operands of equal rank."""
+    net = a.net
     if a.shape[-1] == 1:  # an outer product, which sums nothing
         return a * (b.transpose(-1, -2) if transpose else b)
     shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1 - transpose])
