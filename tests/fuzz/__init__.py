@@ -1,0 +1,1 @@
+"""A fuzzer for TensorRT's fusions and kernels: random models of realistic blocks."""
