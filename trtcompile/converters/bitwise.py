@@ -7,15 +7,36 @@ import torch
 
 from trtcompile.converters.pointwise import floor_divide, remainder
 from trtcompile.converters.registry import aten, converter, elementwise, prims
-from trtcompile.network.tensor import Tensor, where
+from trtcompile.network.tensor import Tensor, broadcast, where
+from trtcompile.target.quirks import Quirk
 
 
 def _logical(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: function(*(x.to(torch.bool) for x in operands))
 
 
-converter(aten.logical_and)(_logical(operator.and_))
-converter(aten.logical_or)(_logical(operator.or_))
+def _both(x: Tensor, y: Tensor) -> Tensor:
+    return operator.and_(*_without_scalars(x, y))
+
+
+def _either(x: Tensor, y: Tensor) -> Tensor:
+    return operator.or_(*_without_scalars(x, y))
+
+
+def _without_scalars(*operands: Tensor) -> list[Tensor]:
+    """Expands an operand of one element to the shape of the result.
+
+    The builder simplifies `mask | True` and `mask & False` to their constant, and fails if it then
+    has to broadcast that.
+    """
+    if not operands[0].net.target.has(Quirk.SCALAR_LOGIC):
+        return list(operands)
+    shape = broadcast(*(x.shape for x in operands))
+    return [x.expand(shape) if x.numel() == 1 else x for x in operands]
+
+
+converter(aten.logical_and)(_logical(_both))
+converter(aten.logical_or)(_logical(_either))
 converter(aten.logical_xor)(_logical(operator.xor))
 converter(aten.logical_not)(_logical(operator.invert))
 
@@ -28,20 +49,20 @@ def bitwise_not(x: Tensor) -> Tensor:
 @elementwise(aten.bitwise_and, aten.__and__, prims.bitwise_and)
 def bitwise_and(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == torch.bool:
-        return x & y
+        return _both(x, y)
     mask = int(y.number() or 0)
     if 0 < mask < torch.iinfo(x.dtype).max and not mask & (mask + 1):
         return remainder(x, x.net.tensor(mask + 1, x.dtype))
     places = _powers_of_two(x).narrow(0, 0, torch.iinfo(x.dtype).bits - 1)
     two = x.net.tensor(2, x.dtype)
     a, b = (remainder(floor_divide(operand.unsqueeze(-1), places), two) for operand in (x, y))
-    sign = ((x < 0) & (y < 0)).to(x.dtype) * torch.iinfo(x.dtype).min
+    sign = _both(x < 0, y < 0).to(x.dtype) * torch.iinfo(x.dtype).min
     return (a * b * places).reduce("SUM", [-1]) + sign
 
 
 @elementwise(aten.bitwise_or, aten.__or__, prims.bitwise_or)
 def bitwise_or(x: Tensor, y: Tensor) -> Tensor:
-    return x | y if x.dtype == torch.bool else x - bitwise_and(x, y) + y
+    return _either(x, y) if x.dtype == torch.bool else x - bitwise_and(x, y) + y
 
 
 @elementwise(aten.bitwise_xor, aten.__xor__, prims.bitwise_xor)

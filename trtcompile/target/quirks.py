@@ -147,6 +147,11 @@ class Quirk(enum.Enum):
         "Its attention layer cannot be told to accumulate in float32",
         "Emits matmul, softmax and matmul, which the builder fuses",
     )
+    SCALAR_LOGIC = Record(
+        "limit",
+        "Cannot build `mask | True` or `mask & False` at fixed shapes",
+        "Expands the constant to the shape of the mask",
+    )
     BYTE_ARITHMETIC = Record(
         "limit", "Can do little with 8-bit integers", "Computes in int32, and wraps around"
     )
