@@ -1,6 +1,8 @@
 """Ops that read at positions given by tensors."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
-from trtcompile.network.size import Dim
+from trtcompile.network.size import Dim, always_at_most
 from trtcompile.network.tensor import Tensor, where
 from trtcompile.target.library import (
     trt,
@@ -17,12 +19,33 @@ from trtcompile.target.library import (
 Indices = Sequence[Tensor | None]
 
 
-def wrapped(index: Tensor, size: Dim) -> Tensor:
-    """With negative positions counted from the end, which TensorRT leaves undefined."""
-    index = index.to(torch.int64)
-    if index.value is not None and bool((index.value >= 0).all()):
-        return index
-    return where(index < 0, index + size, index)
+def bounded(*axes: tuple[Tensor, Dim], wraps: bool = False) -> Tensor:
+    """The flat positions that an index for each of these sizes selects.
+
+    TensorRT truncates an index to 32 bits and counts a negative one from the end, so an invalid
+    index could reach a valid row. Each such becomes the position just past the end, where a gather
+    reads zeros and a scatter writes nothing. With `wraps`, -1 is valid and means the last row.
+    """
+    positions, conditions = None, []
+    for given, size in axes:
+        index, known = given.to(torch.int64), given.value
+        if wraps and (known is None or bool((known < 0).any())):
+            index = where(index < 0, index + size, index)
+        if known is None or not _fits(known, size, wraps):
+            conditions.append((index > -1) & (index < size))
+        positions = index if positions is None else positions * size + index
+    assert positions is not None
+    if not conditions:
+        return positions
+    end = math.prod(size for _, size in axes)
+    return where(functools.reduce(operator.and_, conditions), positions, end)
+
+
+def _fits(index: torch.Tensor, size: Dim, wraps: bool) -> bool:
+    if not index.numel():
+        return True
+    low, high = int(index.min()), int(index.max())
+    return always_at_most(-low, size if wraps else 0) and always_at_most(high + 1, size)
 
 
 class Merged:
@@ -32,10 +55,8 @@ class Merged:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         if any(index.dtype == torch.bool for index in given.values()):
             raise Unsupported("the number of elements that a mask selects depends on its data")
-        first, *others = axes = list(given)
-        self.positions = wrapped(given[first], x.shape[first])
-        for axis in others:
-            self.positions = self.positions * x.shape[axis] + wrapped(given[axis], x.shape[axis])
+        first, *_ = axes = list(given)
+        self.positions = bounded(*((given[axis], x.shape[axis]) for axis in axes), wraps=True)
         # Adjacent indexed axes keep their place in the result; scattered ones move to the front.
         self.axis = first if axes[-1] - first < len(axes) else 0
         rest = [axis for axis in range(x.ndim) if axis not in given]
@@ -58,23 +79,24 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 
 @converter(aten.embedding)
 def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return weight.gather(0, indices)
+    return weight.gather(0, bounded((indices, weight.shape[0])))
 
 
 @converter(aten.index_select.default)
 def index_select(x: Tensor, dim: int, index: Tensor, *, out: Result) -> Tensor:
-    return x.with_rank(1).gather(dim, index.with_rank(1)).reshape(out.shape)
+    x = x.with_rank(1)
+    return x.gather(dim, bounded((index.with_rank(1), x.shape[dim]))).reshape(out.shape)
 
 
 @converter(aten.take)
 def take(x: Tensor, index: Tensor) -> Tensor:
-    return x.reshape([x.numel()]).gather(0, wrapped(index, x.numel()))
+    return x.reshape([x.numel()]).gather(0, bounded((index, x.numel()), wraps=True))
 
 
 @converter(aten.gather.default)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    x, positions = x.with_rank(1), index.with_rank(1)
-    axis = x.axis(dim)
+    x, axis = x.with_rank(1), x.axis(dim)
+    positions = bounded((index.with_rank(1), x.shape[axis]))
     for other, size in enumerate(positions.shape):
         x = x if other == axis else x.narrow(other, 0, size)
     mode = trt.GatherMode.ELEMENT

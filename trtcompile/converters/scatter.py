@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from trtcompile.converters.indexing import Indices, Merged
+from trtcompile.converters.indexing import Indices, Merged, bounded
 from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import aten, converter
 from trtcompile.converters.shape import diagonal_span, matrices_last, position, span
@@ -51,7 +51,7 @@ def _overwrite(x: Tensor, axis: int, index: Tensor, updates: Tensor) -> Tensor:
 def _accumulate(
     x: Tensor, axis: int, index: Tensor, updates: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    """Like `_overwrite`, but combines all that meets in one slot. An index of -1 meets none."""
+    """Like `_overwrite`, but combines all that meets in one slot. An invalid index meets none."""
     if 0 in updates.shape:
         return x
     if not always_at_most(x.numel() * updates.shape[axis], _MAX_COMPARISONS):
@@ -94,6 +94,7 @@ def scatter(
         updates = updates.narrow(other, 0, size)
     updates = updates.expand(index.shape)
     if reduce is None:
+        index = bounded((index, target.shape[axis]))
         return _overwrite(target, axis, index, updates).reshape(x.shape)
     shape = replace(target.shape, axis, index.shape[axis])
     index, updates = padded_to(index, shape, -1), padded_to(updates, shape, 0)
@@ -107,6 +108,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @converter(aten.index_copy.default)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    index = bounded((index, x.with_rank(1).shape[dim]))
     return _overwrite(*_by_slices(x, dim, index, source)).reshape(x.shape)
 
 
@@ -221,7 +223,7 @@ def diagonal_scatter(
 def _splice(x: Tensor, dim: int, first: Dim, step: Dim, source: Tensor) -> Tensor:
     length = source.shape[dim]
     if step != 1:
-        return index_copy(x, dim, iota(x.net, length) * step + first, source)
+        return _overwrite(*_by_slices(x, dim, iota(x.net, length) * step + first, source))
     after = first + length
     parts = (
         x.narrow(dim, 0, first),

@@ -34,11 +34,16 @@ def gather(
     return picked.movedim((*range(1, indices.ndim),), (*range(axis, axis + indices.ndim - 1),))
 
 
+def _truncated(indices: Tensor) -> Tensor:
+    """TensorRT's kernels read only the low 32 bits of an index."""
+    return indices.int().long()
+
+
 def _zero_outside(
     x: Tensor, indices: Tensor, axis: int, declared: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     """Wraps negative indices, and points those out of range at an added slice of zeros."""
-    indices, length = indices.long(), x.shape[axis]
+    indices, length = _truncated(indices), x.shape[axis]
     negative = indices < 0
     require(
         declared[axis] != -1 or not negative.any(),
@@ -58,9 +63,13 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, mode: str, axis: int
         expected = (*indices.shape[:-1], *x.shape[len(where) :])
     else:
         where = [along(torch.arange(size), i, x.ndim) for i, size in enumerate(indices.shape)]
-        where[axis] = indices.long()
+        indices = _truncated(indices)
+        where[axis] = indices + (indices < 0) * x.shape[axis]
         expected = tuple(indices.shape)
     require(updates.shape == expected, f"the updates must have shape {list(expected)}")
+    if mode == "ELEMENT":  # a write out of range is dropped
+        lands = (where[axis] >= 0) & (where[axis] < x.shape[axis])
+        where, updates = [index.expand(expected)[lands] for index in where], updates[lands]
     for i, index in enumerate(where):
         inside = (index >= 0) & (index < x.shape[i])
         require(inside.all(), f"an index outside 0..{x.shape[i] - 1} on axis {i} is undefined")
