@@ -9,6 +9,10 @@ class ProfileError(TrtCompileError, ValueError):
     """A profile is malformed or unknown, or a shape fits none."""
 
 
+class OutOfRangeError(TrtCompileError, IndexError):
+    """Under `check_indices`, an index or a cache position lies outside its tensor."""
+
+
 class Unsupported(TrtCompileError):
     """Raised by a converter that cannot match eager; the op then stays in PyTorch."""
 

@@ -44,6 +44,7 @@ class Options:
     cache_dir: str | os.PathLike | None = None
     # Checking
     verify: bool | None = None
+    check_indices: bool = False
     debug_dir: str | os.PathLike | None = None
     # Running
     runtime: Literal["auto", "cpp", "python", "reference"] = "auto"

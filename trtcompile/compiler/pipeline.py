@@ -17,6 +17,7 @@ from trtcompile.compiler.program_writer import ProgramWriter
 from trtcompile.errors import TrtCompileError
 from trtcompile.graph import facts, origins
 from trtcompile.lowering.folding import fold_constants
+from trtcompile.lowering.index_checks import add_index_checks
 from trtcompile.lowering.kv_cache import update_caches_in_place
 from trtcompile.lowering.precision import mix_precision, quantize_weights
 from trtcompile.lowering.projections import join_projections
@@ -98,7 +99,8 @@ def lower(job: Job, choices: Choices) -> fx.Graph:
         mix_precision(graph, options.precision, keep)
     if options.weight_dtype:
         quantize_weights(graph, keep)
-    update_caches_in_place(graph, keep)
+    unchecked = add_index_checks(graph, job.symbols) if options.check_indices else set()
+    update_caches_in_place(graph, lambda node: keep(node) or node in unchecked)
     return graph
 
 

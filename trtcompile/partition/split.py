@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from trtcompile.artifact.ops import update_cache
+from trtcompile.artifact.ops import check_index, update_cache
 from trtcompile.converters.interpreter.translate import Expansions
 from trtcompile.graph import aliasing, facts, kinds
 from trtcompile.graph.kinds import aten, is_write_back
+from trtcompile.lowering.index_checks import takes_index
 from trtcompile.partition.support import Support
 from trtcompile.torch_internals import is_contiguous_or_false
 
@@ -74,10 +75,10 @@ def split(
 
     `excluded` holds the names of nodes that are to stay in PyTorch, with the reasons.
 
-    Write-backs and views that the caller must see as views are PyTorch's by nature, so they have
-    no reason and do not count as having fallen back.
+    Write-backs, index checks and views that the caller must see as views are PyTorch's by nature,
+    so they have no reason and do not count as having fallen back.
     """
-    by_nature = {node for node in facts.calls(graph) if is_write_back(node)}
+    by_nature = {n for n in facts.calls(graph) if is_write_back(n) or n.target is check_index}
     by_nature.update(_returned_views(graph))
     reasons = dict.fromkeys(_stride_setters(graph), "as_strided reads its strides")
     for node in Stage(facts.calls(graph), in_engine=True).ops:
@@ -99,7 +100,7 @@ def split(
 def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -> list[Stage]:
     """Puts each call in the earliest stage of its kind. The kinds alternate, PyTorch's first."""
     level: dict[fx.Node, int] = {}
-    last_effect = 0
+    last_effect = last_check = 0
     for node in facts.calls(graph):
         earliest = max((level.get(source, 0) for source in node.all_input_nodes), default=0)
         if node.target is operator.getitem and node.args[0] in level:
@@ -107,11 +108,14 @@ def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -
             continue
         if is_write_back(node):  # after every read of the old value
             earliest = max(level.values(), default=0)
+        if node.target is update_cache or (node in in_torch and takes_index(node)):
+            earliest = max(earliest, last_check)
         ordered = node in in_torch and kinds.has_effects(node)
         earliest = max(earliest, last_effect) if ordered else earliest
         is_right_kind = _is_engine_level(earliest) == (node not in in_torch)
         level[node] = earliest if is_right_kind else earliest + 1
         last_effect = level[node] if ordered else last_effect
+        last_check = level[node] if node.target is check_index else last_check
     calls = collections.defaultdict(list)
     for node, index in level.items():
         calls[index].append(node)

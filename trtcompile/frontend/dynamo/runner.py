@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from trtcompile.errors import Mismatch, TensorRTError, TrtCompileError, TrtCompileWarning
+from trtcompile.errors import (
+    Mismatch,
+    OutOfRangeError,
+    TensorRTError,
+    TrtCompileError,
+    TrtCompileWarning,
+)
 from trtcompile.frontend.dynamo.build import Build
 from trtcompile.frontend.dynamo.capture import Capture, shape_of
 from trtcompile.frontend.dynamo.gradients import Gradients
@@ -75,6 +81,10 @@ class Runner:
             # Checking hundreds of weights is free while the GPU works.
             outputs = build.run(values, pin)
             return outputs if cache.confirm(entry, values) else None
+        except OutOfRangeError:
+            if cache.confirm(entry, values):
+                raise
+            return None  # the index may have come from weights that have changed since
         except TensorRTError:
             raise
         except TrtCompileError:  # the inputs were turned down, and nothing has run
@@ -90,7 +100,7 @@ class Runner:
             return self._run_in_torch(values, self._why_in_torch)
         try:
             return build.run(values, self._pin())
-        except TensorRTError:
+        except (OutOfRangeError, TensorRTError):
             raise
         except TrtCompileError as error:
             return self._run_in_torch(values, f"Its engines cannot take some calls: {error}")
