@@ -1,5 +1,6 @@
 """Lowers the precision of a float32 graph's heavy ops, and of linear weights."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import fx
 from trtcompile.artifact.ops import quantized_linear
 from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.kinds import aten
+from trtcompile.torch_internals import OpOverload, pytree, schema
 
 #: These run in the half type, accumulating in float32.
 _HEAVY = kinds.packets(
@@ -21,6 +23,14 @@ _FOLLOWING = kinds.packets(
     "permute transpose t expand slice select cat stack pad add sub mul neg relu leaky_relu gelu "
     "silu sigmoid tanh hardtanh hardswish hardsigmoid max_pool1d max_pool2d max_pool3d"
 )
+#: The results of these are moderate however large their operands are.
+_BOUNDED = kinds.packets(
+    "softmax _softmax _safe_softmax scaled_dot_product_attention sigmoid tanh hardtanh sin cos "
+    "layer_norm native_layer_norm rms_norm group_norm zeros_like ones_like new_zeros new_ones"
+)
+#: A large number among the arguments of these does not end up in the result.
+_LIMITING = kinds.packets("div clamp clamp_min clamp_max")
+_PRODUCT_OF = {aten.addmm.default: aten.mm.default, aten.baddbmm.default: aten.bmm.default}
 
 
 def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> None:
@@ -28,6 +38,8 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> 
     narrow: dict[fx.Node, fx.Node] = {}  # for a cast back to float32, its operand
     casts: dict[fx.Node, fx.Node] = {}
     limit = torch.finfo(half).max
+    _separate_addends(graph, limit, keep)
+    large = _large_values(graph, limit)
 
     def narrowed(source: fx.Node, user: fx.Node) -> fx.Node:
         if not _is_float32(source):
@@ -45,9 +57,10 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> 
         follows = packet in _FOLLOWING and operands and all(x in narrow for x in operands)
         if not (packet in _HEAVY or follows) or not _is_float32(node) or keep(node):
             continue
-        if not all(_fits(x, limit) for x in facts.arguments(node).values()):
+        mask = facts.arguments(node).get("attn_mask")
+        if _has_large_argument(node, limit) or any(x in large for x in operands if x is not mask):
             continue
-        if (mask := facts.arguments(node).get("attn_mask")) is not None and _is_float32(mask):
+        if mask is not None and _is_float32(mask):
             # The usual "very negative" would become -inf, and a row of that attends to nothing.
             floored = editing.insert_call(node, aten.clamp.default, mask, -limit / 2)
             blocked = editing.insert_call(node, aten.eq.Scalar, mask, -torch.inf)
@@ -87,8 +100,49 @@ def _is_float32(node: fx.Node) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) == torch.float32
 
 
-def _fits(argument: Any, limit: float) -> bool:
-    """Whether the half type can hold a number or a constant."""
+def _separate_addends(graph: fx.Graph, limit: float, keep: kinds.Predicate) -> None:
+    """Splits `baddbmm(mask, q, k)` and `addmm` into a product and a sum, which keeps float32.
+
+    An addend that is not a constant may be a mask, even one that the caller passes in.
+    """
+    for node in facts.calls(graph):
+        if node.target not in _PRODUCT_OF or not _is_float32(node) or keep(node):
+            continue
+        addend, left, right, beta, alpha = facts.arguments(node).values()
+        if not beta or (facts.constant(addend) is not None and not _is_large(addend, limit)):
+            continue
+        if beta != 1:
+            addend = editing.insert_call(node, aten.mul.Tensor, addend, beta)
+        if alpha != 1:  # first, because the unscaled product may overflow
+            left = editing.insert_call(node, aten.mul.Tensor, left, alpha)
+        product = editing.insert_call(node, _PRODUCT_OF[node.target], left, right)
+        node.target, node.args, node.kwargs = aten.add.Tensor, (addend, product), {}
+
+
+def _large_values(graph: fx.Graph, limit: float) -> set[fx.Node]:
+    """The nodes that a finite number beyond `limit` may reach, such as the -1e9 of a mask."""
+    large = set()
+    for node in facts.calls(graph):
+        packet = kinds.packet(node.target)
+        if packet in _BOUNDED or not any(x.is_floating_point() for x in facts.tensors(node)):
+            continue
+        begins = packet not in _LIMITING and _has_large_argument(node, limit)
+        if begins or any(x in large for x in node.all_input_nodes):
+            large.add(node)
+    return large
+
+
+def _has_large_argument(node: fx.Node, limit: float) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    # An `int` in the schema is a size or an index, such as the open end of a slice.
+    named = facts.arguments(node)
+    values = [named[x.name] for x in schema(node.target).arguments if "int" not in str(x.type)]
+    return any(_is_large(x, limit) for x in pytree.tree_leaves(values))
+
+
+def _is_large(argument: Any, limit: float) -> bool:
+    """Whether a number or a constant is finite, and would not be in the half type."""
     if (value := facts.constant(argument)) is not None and value.is_floating_point():
-        return not value.numel() or bool(value.nan_to_num(0, 0, 0).abs().max() <= limit)
-    return not isinstance(argument, float) or abs(argument) <= limit
+        return bool(value.numel() and value.nan_to_num(0, 0, 0).abs().max() > limit)
+    return isinstance(argument, int | float) and limit < abs(argument) < math.inf
