@@ -75,9 +75,7 @@ def main() -> None:
         )
         for cache, checked, unchecked in pairs:
             ratio = checked / unchecked
-            print(
-                f"{name}, {cache}: {checked:.1f} s checked, {unchecked:.1f} s not, {ratio:.2f} times"
-            )
+            print(f"{name}, {cache}: {checked:.1f} s against {unchecked:.1f}, {ratio:.2f} times")
 
 
 if __name__ == "__main__":

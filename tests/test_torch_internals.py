@@ -1,10 +1,14 @@
 """Torch still follows each convention on which trtcompile relies, and has each private name."""
 
+import concurrent.futures
+
 import pytest
 import sympy
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _python_dispatch
 
 from trtcompile import torch_internals
 from trtcompile.torch_internals import DynamoCall
@@ -117,3 +121,33 @@ def test_questions_about_sizes_are_answered_and_add_no_guard():
         torch._check(size % 4 == 0)
     assert len(asked) == 2 and (len(env.guards), len(env.deferred_runtime_asserts)) == before
     assert not size > 200
+
+
+def test_export_is_hidden_from_other_threads():
+    def look():
+        return get_proxy_mode(), max(torch.arange(3)).item(), type(linear(torch.ones(2)))
+
+    class Model(nn.Module):
+        def forward(self, x):
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                seen.append(pool.submit(look).result())
+            return max(x, x * 2)  # only export's `max` takes these
+
+    linear, seen = nn.Linear(2, 2), []
+    with torch_internals.tracing_alone():
+        torch.export.export(Model(), (torch.ones(2),))
+    assert seen == [(None, 2, torch.Tensor)]
+
+
+def test_dynamo_compiles_again_after_modes_overlapped_in_two_threads(graphs):
+    first, second = (torch_internals.TorchDispatchMode() for _ in range(2))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, torch_internals.resetting_mode_flags():
+        with first:
+            pool.submit(second.__enter__).result()
+        pool.submit(second.__exit__, None, None, None).result()
+        assert _python_dispatch.is_in_torch_dispatch_mode()
+    assert not _python_dispatch.is_in_torch_dispatch_mode()
+    assert not _python_dispatch.is_in_torch_dispatch_mode(include_infra_modes=False)
+    assert not _python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+    torch.compile(lambda x: x + 1, backend=graphs)(torch.ones(2))
+    assert graphs.calls

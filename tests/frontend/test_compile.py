@@ -167,12 +167,13 @@ def test_a_written_buffer_may_share_storage_but_not_elements(part):
         compile_model(Stateful(step, a=memory[:3], b=memory[2:5]), [Input((3,))])
 
 
-def test_assigning_to_a_buffer_leaves_its_old_tensor_alone():
+@pytest.mark.parametrize("wrap", [lambda x: x, nn.Sequential], ids=["root", "submodule"])
+def test_assigning_to_a_buffer_leaves_its_old_tensor_alone(wrap):
     def step(self, x):
         old, self.total = self.total, self.total + x
         return old, old[1:]
 
-    check(Stateful(step, total=torch.randn(3)), (torch.randn(3),), (torch.randn(3),))
+    check(wrap(Stateful(step, total=torch.randn(3))), (torch.randn(3),), (torch.randn(3),))
 
 
 def test_a_buffer_cannot_change_shape():

@@ -180,8 +180,10 @@ class Assumptions:
     def _trying(self, what: str, failure: type[Exception]) -> Iterator[None]:
         """Also restores the random generators, so that both sides draw the same numbers."""
         gpus = [self.device] if self.device.type == "cuda" else []
+        # Only if there is a need: other threads would draw the same numbers twice as well.
+        draws = any(map(kinds.is_random, self.graph.nodes))
         try:
-            with torch.random.fork_rng(gpus), CheckedIndices():
+            with torch.random.fork_rng(gpus, enabled=draws), CheckedIndices():
                 yield
         except Exception as error:
             raise failure(f"{what} fails ({error})") from error

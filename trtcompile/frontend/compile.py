@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ from trtcompile.frontend.assumptions import Assumptions
 from trtcompile.frontend.declaration import Declaration, normalize
 from trtcompile.frontend.export import export
 from trtcompile.frontend.guards import declared_ranges, guards
+from trtcompile.frontend.operand_types import check_operand_types
+from trtcompile.frontend.replica import cloned, replica
 from trtcompile.frontend.unlifting import functional_graph
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options, pop_inputs
@@ -29,7 +32,12 @@ from trtcompile.runtime.isolation import prepare_worker
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
-from trtcompile.torch_internals import autocast_disabled, pytree
+from trtcompile.torch_internals import (
+    autocast_disabled,
+    pytree,
+    resetting_mode_flags,
+    tracing_alone,
+)
 from trtcompile.trials.loop import compile_and_check
 from trtcompile.trials.verify import Verifier
 
@@ -83,6 +91,7 @@ def compile_with(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@resetting_mode_flags()
 def compile_declared(
     model: nn.Module | ExportedProgram,
     declaration: Declaration,
@@ -95,21 +104,23 @@ def compile_declared(
     target = Target.for_building(device, options.compute_capabilities)
     if not options.dryrun:
         prepare_worker(device, options)  # it starts while this process traces
-    if isinstance(model, ExportedProgram):
-        program, eager = model, None
-        ranges = declared_ranges(program)
-    else:
-        program = export(model, declaration, table, device)
-        eager, ranges = functools.partial(_run_unchanged, model, declaration), []
-    # Export leaves the casts of an enclosing autocast out of the graph; a second trace adds them.
-    graph = functional_graph(program, retrace=torch.is_autocast_enabled(device.type))
-    _warn_if_training(graph)
+    with tracing_alone():
+        if isinstance(model, ExportedProgram):
+            program, eager = model, None
+            ranges = declared_ranges(program)
+        else:
+            program = export(model, declaration, table, device)
+            eager, ranges = functools.partial(_run_unchanged, model, declaration), []
+        # Export leaves out the casts of an enclosing autocast; a second trace adds them.
+        graph = functional_graph(program, retrace=torch.is_autocast_enabled(device.type))
+        check_operand_types(graph, table)
+        _warn_if_training(graph)
 
-    traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-    symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
-    leaves = [leaf for _, leaf in declaration.variables]
-    assumptions = Assumptions(graph, table, symbols, device, target.precision, leaves, eager)
-    conditions = assumptions.check(ranges + guards(program), strict)
+        traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
+        leaves = [leaf for _, leaf in declaration.variables]
+        assumptions = Assumptions(graph, table, symbols, device, target.precision, leaves, eager)
+        conditions = assumptions.check(ranges + guards(program), strict)
     for node, reason in assumptions.misshapen.items():
         facts.unknown_shape[node] = reason
     table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
@@ -141,19 +152,16 @@ def _device(values: Sequence[Any]) -> torch.device:
 def _run_unchanged(
     model: nn.Module, declaration: Declaration, inputs: Sequence[Any], changing: Sequence[str]
 ) -> list[Any]:
-    """Calls the model on copies of its buffers, and puts back any attribute that the call sets."""
-    state = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    for name in changing:
-        owner, _, leaf = name.rpartition(".")
-        state.setdefault(name, getattr(model.get_submodule(owner), leaf).detach().clone())
-    attributes = [(module, dict(vars(module))) for module in model.modules()]
-    try:
-        outputs = torch.func.functional_call(model, state, *declaration.call(inputs))
-    finally:
-        for module, saved in attributes:
-            vars(module).clear()
-            vars(module).update(saved)
-    return [*pytree.tree_leaves(outputs), *(state[name] for name in changing)]
+    """Calls a replica of the model, which shares only the parameters that are not `changing`."""
+    written = {id(operator.attrgetter(name)(model)) for name in changing}
+
+    def replace(x: torch.Tensor) -> torch.Tensor:
+        return x if isinstance(x, nn.Parameter) and id(x) not in written else cloned(x)
+
+    args, kwargs = declaration.call(inputs)
+    with replica(model, replace) as copied:
+        outputs = pytree.tree_leaves(copied(*args, **kwargs))
+        return [*outputs, *(operator.attrgetter(name)(copied) for name in changing)]
 
 
 def _warn_if_training(graph: fx.Graph) -> None:
@@ -167,6 +175,6 @@ def _warn_if_training(graph: fx.Graph) -> None:
                 f"The model is in training mode, which changes what {origins.describe(node)} "
                 "computes. Call model.eval() before compiling, unless you want that.",
                 TrtCompileWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
             return

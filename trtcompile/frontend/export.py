@@ -1,9 +1,10 @@
 """Exports a module as one program for all of its profiles, trying a few example shapes."""
 
 import collections
+import itertools
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,16 +12,20 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.hooks import RemovableHandle
 
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
+from trtcompile.frontend import operand_types
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.exported import user_inputs
 from trtcompile.frontend.guards import guards
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
+from trtcompile.frontend.replica import cloned, replica
+from trtcompile.frontend.state import tracing_inner_assignments
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.symbols import excludes_only_0_or_1
 from trtcompile.profiles.table import InputSpec, ProfileTable, is_static
-from trtcompile.torch_internals import IntWrapper, rnns_as_loops
+from trtcompile.torch_internals import IntWrapper, own_buffers, rnns_as_loops
 
 #: Keeps a size above 1 through a few slices and halvings, and keeps most of its divisors.
 _ROOM = 32
@@ -49,8 +54,8 @@ def export(
         # be equal. The math backend asks nothing, but a `view` may refuse its result's strides.
         for attention in (sdpa_kernel(SDPBackend.MATH), nullcontext()):
             try:
-                with attention, _any_sequence_length(model) if traces else nullcontext():
-                    traces.append(_trace(model, declaration, table, shapes, device))
+                with attention:
+                    traces.append(_trace(model, declaration, table, shapes, device, bool(traces)))
                 break
             except Exception as error:
                 failures.append((shapes, error))
@@ -70,10 +75,16 @@ def export(
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
     )
+    if operand_types.is_about_types(str(cause)):
+        fix = f"An op may have got the wrong type. {operand_types.advice(table.inputs)}"
+    else:
+        fix = (
+            "Check that the model takes such inputs, or use torch.compile(backend='trtcompile'), "
+            "which runs in Python what it cannot trace."
+        )
     raise TrtCompileError(
-        f"torch.export could not trace {type(model).__name__} for {given}. Check that the model "
-        "takes such inputs, or use torch.compile(backend='trtcompile'), which runs in Python what "
-        f"it cannot trace.\n{type(cause).__name__}: {cause}"
+        f"torch.export could not trace {type(model).__name__} for {given}. {fix}\n"
+        f"{type(cause).__name__}: {cause}"
     ) from cause
 
 
@@ -83,7 +94,9 @@ def _trace(
     table: ProfileTable,
     shapes: tuple[Shape, ...],
     device: torch.device,
+    as_loops: bool,
 ) -> _Trace:
+    """Torch infers an RNN's shapes by unrolling it, or with `as_loops` by a slower loop."""
     pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
     values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
     dynamic = torch.export.ShapesCollection()
@@ -91,40 +104,70 @@ def _trace(
         # Even an int with one value must stay an input, and not become a constant.
         dynamic[value] = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
     args, kwargs = declaration.call(values)
+    changed: list[str] = []
+
+    def run_export() -> ExportedProgram:
+        with (
+            _exportable(model, as_loops) as (copied, originals),
+            _noting_changed_numbers(copied, changed),
+            tracing_inner_assignments(copied),
+        ):
+            program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
+            for held in (program.constants, program.state_dict):
+                held.update({name: originals.get(id(x), x) for name, x in held.items()})
+        return program
+
+    with rnns_as_loops() if as_loops else nullcontext(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of an RNN
+        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in its loop
+        program = run_export()
+        if may_be_mistraced(program.graph):
+            with Respelled():
+                program = run_export()
+    return _Trace(program, list(dict.fromkeys(changed)), _specializations(program, table))
+
+
+@contextmanager
+def _exportable(model: nn.Module, as_loops: bool) -> Iterator[tuple[nn.Module, dict[int, Any]]]:
+    """A replica of the model, and by id the original of each tensor that had to be cloned."""
+    registered = set(map(id, itertools.chain(model.parameters(), model.buffers())))
+    # cuDNN packs an RNN's weights into one allocation, and the loop refuses aliases.
+    rnns = (module for module in model.modules() if as_loops and isinstance(module, nn.RNNBase))
+    packed = {id(weight) for rnn in rnns for weight in rnn.parameters()}
+    originals: dict[int, Any] = {}
+
+    def replace(x: torch.Tensor) -> torch.Tensor:
+        # Export fakes only parameters and buffers. On any other tensor, `add_(1)` really runs.
+        is_plain = type(x) is torch.Tensor and x.layout is torch.strided and id(x) not in registered
+        if id(x) in packed or (is_plain and x.is_contiguous()):
+            originals[id(clone := cloned(x))] = x
+            return clone
+        return x
+
+    with replica(model, replace) as copied:
+        # Export miscounts the root's buffers if one is None, and assigns to the wrong tensor.
+        for name in [name for name, x in own_buffers(copied).items() if x is None]:
+            vars(copied)[name] = own_buffers(copied).pop(name)
+        yield copied, originals
+
+
+def _noting_changed_numbers(model: nn.Module, changed: list[str]) -> RemovableHandle:
+    """Adds to `changed` the plain numbers that a call changes, before export puts them back."""
     numbers = [
         (f"{path}.{name}".lstrip("."), module, name, value)
         for path, module in model.named_modules()
         for name, value in vars(module).items()
         if type(value) in (int, float)
     ]
-    changed: list[str] = []
 
-    def compare(*_: Any) -> None:  # in a hook, since export puts the attributes back
+    def compare(*_: Any) -> None:
         changed.extend(
             repr(label)
             for label, module, name, value in numbers
             if repr(vars(module).get(name)) != repr(value)
         )
 
-    with model.register_forward_hook(compare), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of an RNN
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
-        if may_be_mistraced(program.graph):
-            with Respelled():
-                program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
-    return _Trace(program, list(dict.fromkeys(changed)), _specializations(program, table))
-
-
-@contextmanager
-def _any_sequence_length(model: nn.Module) -> Iterator[None]:
-    """Torch infers an RNN's shapes by unrolling it, unless told to use this slower loop."""
-    with rnns_as_loops(), warnings.catch_warnings(), ExitStack() as cleanup:
-        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
-        layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
-        for weight in (weight for layer in layers for weight in layer.parameters()):
-            cleanup.callback(setattr, weight, "data", weight.data)
-            weight.data = weight.data.clone()  # cuDNN packs them, and the loop refuses aliases
-        yield
+    return model.register_forward_hook(compare)
 
 
 def _specializations(program: ExportedProgram, table: ProfileTable) -> int:

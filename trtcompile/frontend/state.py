@@ -1,15 +1,52 @@
 """Makes sure that a model's changing buffers can be kept as separate tensors of fixed shape."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from trtcompile.artifact.overlap import overlap
 from trtcompile.errors import TrtCompileError
 from trtcompile.graph import aliasing, editing, facts, kinds
 from trtcompile.graph.kinds import aten
-from trtcompile.torch_internals import is_buffer_assignment
+from trtcompile.torch_internals import is_buffer_assignment, own_buffers, pytree, storage_id
+
+
+@contextmanager
+def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
+    """Ends each call with a write for every `self.buffer = new` in a submodule.
+
+    Export does so only for the root's buffers, and drops the other assignments.
+    """
+    held: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+    inner = [own_buffers(module) for module in model.modules() if module is not model]
+
+    def note(*_: Any) -> None:
+        held[:] = [(owner, k, x) for owner in inner for k, x in owner.items() if x is not None]
+
+    def write(module: nn.Module, args: Any, outputs: Any) -> Any:
+        # A buffer that gets another shape is a table that the model rebuilds when it needs to.
+        assigned = [
+            (old, new.clone())
+            for owner, name, old in held
+            if (new := owner.get(name)) is not None and new is not old
+            if (new.dtype, str(new.shape)) == (old.dtype, str(old.shape))  # adds no guard
+        ]
+        if not assigned:
+            return None
+        stale = {storage_id(old) for old, _ in assigned}
+        outputs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.clone() if storage_id(x) in stale else x, outputs
+        )
+        for old, new in assigned:
+            old.copy_(new)
+        return outputs
+
+    with model.register_forward_pre_hook(note, prepend=True), model.register_forward_hook(write):
+        yield
 
 
 def separate_assignments(graph: fx.Graph) -> None:
