@@ -44,3 +44,47 @@ def test_prefill_and_32_decode_steps_match_the_model_without_a_cache(name, dtype
 def test_a_model_without_a_cache_is_refused():
     with pytest.raises(TrtCompileError, match="BertModel does not keep keys and values"):
         StaticCacheLM(transformers.BertModel(transformers.BertConfig(**SMALL)), 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_check_accepts_a_right_model_and_leaves_no_trace(name, dtype):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).to(DEVICE, dtype)
+    random_state = torch.get_rng_state()
+    for max_length in (1, 7, 2000):  # GPT-2 has fewer positions than the last
+        wrapper = StaticCacheLM(model, max_length, batch_size=2)
+        assert not any(buffer.any() for buffer in wrapper.layers.buffers())
+    assert wrapper.training and all(module.training for module in model.modules())
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_model_that_takes_the_end_of_the_cache_for_its_position_is_refused(dtype):
+    config = transformers.GPTNeoConfig(
+        num_layers=2,
+        num_heads=2,
+        hidden_size=32,
+        vocab_size=64,
+        window_size=16,
+        attention_types=[[["global", "local"], 1]],
+    )
+    with pytest.raises(TrtCompileError, match=r"cannot run GPTNeoForCausalLM.*at position 3"):
+        StaticCacheLM(transformers.GPTNeoForCausalLM(config).to(DEVICE, dtype), 32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_model_whose_window_is_only_in_its_own_cache_is_refused(dtype):
+    config = transformers.LlamaConfig(**GROUPED)
+    config.sliding_window = 500  # its cache drops older entries, and its mask knows nothing of that
+    model, lengths = transformers.LlamaForCausalLM(config).to(DEVICE, dtype), []
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: (
+            lengths.append(args[0].shape[1]) if type(module) is type(model) else None
+        )
+    ):
+        StaticCacheLM(model, 500)
+        with pytest.raises(
+            TrtCompileError, match=r"cannot run LlamaForCausalLM.*at position 5\d\d"
+        ):
+            StaticCacheLM(model, 512)
+    assert max(lengths) < 10  # it took no long prompt to find out
