@@ -41,7 +41,7 @@ def added_memory() -> float:
     samples, done = [resident_bytes()], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.01):
+        while not done.wait(0.1):
             with contextlib.suppress(OSError):  # a thread has just ended
                 samples.append(resident_bytes())
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from backend_harness import watch  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(

@@ -5,6 +5,8 @@ The tables of outcomes are two-sided: a listed entry that runs wholly in an engi
 
 from fnmatch import fnmatchcase
 
+import torch
+
 
 class Table:
     """Entries by reason, as names or shell patterns."""
@@ -16,15 +18,19 @@ class Table:
         return any(fnmatchcase(name, pattern) for pattern in self._patterns)
 
 
+def before(release, names):
+    return names if torch.__version__ < release else ""
+
+
 _RANDOM = {
-    "it is random, at least in some samples": """
+    "it is random": """
         bernoulli cauchy exponential geometric log_normal multinomial normal normal.* rand* uniform
-        pca_lowrank svd_lowrank F.alpha_dropout F.dropout* F.feature_alpha_dropout.with_train
-        F.fractional_max_pool* F.multi_head_attention_forward F.rrelu
-        F.scaled_dot_product_attention""",
+        pca_lowrank svd_lowrank F.dropout F.dropout3d F.feature_alpha_dropout.with_train
+        F.fractional_max_pool* F.multi_head_attention_forward F.rrelu""",
 }
+_SOMETIMES_RANDOM = {"later samples are random": "F.alpha_dropout F.scaled_dot_product_attention"}
 #: These get one sample to an engine, so that both sides draw the same numbers.
-RANDOM = Table(_RANDOM)
+RANDOM = Table(_RANDOM | _SOMETIMES_RANDOM | {"its last samples are random": "F.dropout2d"})
 
 FALLS_BACK = Table(
     _RANDOM
@@ -51,27 +57,31 @@ FALLS_BACK = Table(
         "it loops for as long as the data asks": "gcd lcm",
         "eager computes it in float64": "linspace.tensor_overload logspace.tensor_overload",
         "it depends on strides or storage": "as_strided* resize_ resize_as_",
-        "it writes to its weights or statistics": "F.embedding F.embedding_bag F.instance_norm",
+        "it writes to its weights or statistics": "F.embedding_bag F.instance_norm",
         "it returns statistics that only training needs": "native_batch_norm native_group_norm",
         "a sample sorts more than 3,840 elements": "msort",
         "it has no converter, nor a decomposition into ops that have": """
             _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize histc masked.median
-            max_pool2d_with_indices_backward median mode nanmedian nonzero_static searchsorted
+            median mode nanmedian nonzero_static searchsorted
             nanquantile quantile
             isin torch.ops.aten.*_for_cpu F.linear_cross_entropy.chunked*""",
+        "torch has no decomposition for it": before("2.14", "max_pool2d_with_indices_backward"),
     }
 )
+
+STATIC_FALLS_BACK = Table({"a sample writes to its weights": "F.embedding"})
 
 INTEGERS_FALL_BACK = Table({"an integer power needs a constant exponent": "__rpow__ pow"})
 
 DYNAMIC_FALLS_BACK = Table(
-    {
+    _SOMETIMES_RANDOM
+    | {
         "the ranges reach the kernel's own axes": "F.conv[12]d F.conv_transpose*",
         "at some size in the ranges, the result's shape is not the traced one": """
-            __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy view_copy vsplit
+            __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy vsplit
             F.max_pool2d""",
-        "its decomposition needs fixed sizes": "unsafe_chunk F.pdist",
-        "it is rewritten to an op that updates running statistics": "_batch_norm_with_update",
+        "its decomposition needs fixed sizes": "combinations unsafe_chunk F.pdist",
+        "torch rewrites it to an op without a converter": before("2.14", "_batch_norm_with_update"),
     }
 )
 
@@ -79,7 +89,7 @@ NO_RANGES = Table(
     {
         "the samples' other arguments, or the trace, fix their sizes": """
             broadcast_to gradient index_fill index_select kron linalg.multi_dot native_layer_norm
-            put reshape split.list_args split_with_sizes* take_along_dim unbind* view
+            put split.list_args split_with_sizes* take_along_dim unbind*
             F.layer_norm F.max_pool1d F.rms_norm""",
         "its axes cannot vary apart, or not through a whole range": """
             chunk gather scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
@@ -108,13 +118,15 @@ CONSTANT = Table(
 NOT_EXPORTED = Table(
     {
         "torch.export cannot trace a sample, which reads tensor data": """
-            allclose combinations corrcoef cov equal linalg.lstsq* narrow nanquantile quantile
+            allclose corrcoef cov equal linalg.lstsq* narrow nanquantile quantile
             tensor_split F.ctc_loss F.gaussian_nll_loss F.one_hot""",
+        "torch.export cannot trace it": before("2.14", "combinations"),
         "no sample is dense and runs on a CPU": "jiterator_* sparse.*",
     }
 )
 
-OUTCOMES = FALLS_BACK, INTEGERS_FALL_BACK, DYNAMIC_FALLS_BACK, NO_RANGES, CONSTANT, NOT_EXPORTED
+OUTCOMES = (FALLS_BACK, STATIC_FALLS_BACK, INTEGERS_FALL_BACK, DYNAMIC_FALLS_BACK)
+OUTCOMES += (NO_RANGES, CONSTANT, NOT_EXPORTED)
 
 UNINITIALIZED = Table({"its values are arbitrary": "empty* new_empty*"})
 

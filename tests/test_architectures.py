@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 import transformers
+from backend_harness import lazy
 from harness import DEVICE, assert_close, compile_model, on_device, ranged
 from torch import nn
 from torchvision import models
@@ -231,12 +232,22 @@ def test_one_engine_matches_eager(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_check_raises_no_false_alarm_in_half_precision(name, dtype):
+def test_the_check_raises_no_false_alarm_in_half_precision(watch, name, dtype):
     """`compile_model` asserts that nothing was repaired, here and for float32 above."""
     create, inputs = ARCHITECTURES[name]
     declared = {
         key: ranged(*shapes, dtype=dtype if kind.is_floating_point else kind)
         for key, (kind, *shapes) in inputs.items()
     }
-    fast = compile_model(enliven(create()).to(dtype), [], kwarg_inputs=declared)
-    assert fast.engines[0].checked_on
+    model = enliven(create()).to(DEVICE, dtype)
+    if (name, dtype) != ("BART", torch.float16):
+        assert compile_model(model, [], kwarg_inputs=declared).engines[0].checked_on
+        return
+    # It branches on whether its activations overflow, which only torch.compile can follow.
+    call = {key: example(key, kind, shapes[0], 1) for key, (kind, *shapes) in inputs.items()}
+    with torch.no_grad():
+        lazy(model)(**on_device(call))
+    reports = [module().report for module in watch.builds if module().engines]
+    assert reports and all(
+        report.engines[0].checked_on and not report.repairs for report in reports
+    )

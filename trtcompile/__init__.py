@@ -3,7 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trtcompile.errors import ProfileError, TrtCompileError, TrtCompileWarning, Unsupported
+from trtcompile.errors import (
+    OutOfRangeError,
+    ProfileError,
+    TrtCompileError,
+    TrtCompileWarning,
+    Unsupported,
+)
 from trtcompile.profiles.input import Input
 from trtcompile.profiles.pinning import optimization_profile
 
@@ -20,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Input",
+    "OutOfRangeError",
     "ProfileAdvisor",
     "ProfileError",
     "StaticCacheLM",

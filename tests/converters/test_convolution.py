@@ -83,3 +83,28 @@ def test_stride_with_dilation(dtype, dynamic):
         for stride, dilation, groups in [(2, 2, 1), (2, 3, 4), (3, 2, 1), ((1, 2), (2, 1), 2)]
     ]
     sweep(Each(layers).to(dtype), IMAGES, dtype=dtype, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_transposed_with_wide_groups(rank):
+    layer = (nn.ConvTranspose1d, nn.ConvTranspose2d)[rank - 1](3, 72, 5, 1, 2, groups=3)
+    sweep(layer.half(), ((1, 3, 3), 3, *(12, 16)[:rank]), dtype=torch.float16, dynamic=True)
+
+
+def test_an_image_narrower_than_its_padding():
+    layer = nn.Conv2d(16, 40, 7, padding=9, dilation=3, groups=8).half()
+    calls = [(torch.randn(16, 16, 56, width).half(),) for width in (112, 64, 2, 112)]
+    check(layer, *calls, inputs=[ranged((16, 16, 56, (2, 112, 112)), dtype=torch.float16)])
+
+
+def test_one_pixel_does_not_spoil_a_strided_pointwise_layer():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.value, self.gate = (nn.Conv2d(8, 2, 1, 2, dilation=d, groups=2) for d in (1, 2))
+
+        def forward(self, x):
+            return self.value(x) / (self.gate(x).abs() + 1)
+
+    calls = [(torch.randn(n, 8, *sizes),) for n, *sizes in [(1, 2, 2), (8, 32, 4), (4, 26, 25)]]
+    check(Gated(), *calls, inputs=[ranged(((1, 8, 8), 8, (2, 32, 32), (2, 4, 28)))])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, compile_model, on_device, ranged
+from harness import assert_close, check, compile_model, on_device, ranged
 from torch import nn
 
 
@@ -122,3 +122,28 @@ def test_a_batch_beyond_the_limit_of_a_grid(dtype):
 
     calls = [(torch.randn(count, 8, 16, dtype=dtype),) for count in (1, 7, 70_000)]
     check(products, *calls, inputs=[ranged(((1, 8, 70_000), 8, 16), dtype=dtype)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_scaled_product_that_is_widened(dtype):
+    a, b = torch.randn(10, 50, 128, dtype=dtype), torch.randn(10, 128, 512, dtype=dtype)
+    fast = compile_model(lambda a, b: (a @ b * 0.0884).float(), [a, b])
+    a, b = on_device((a, b))
+    assert_close(fast(a, b).to(dtype), a @ b * 0.0884)
+
+
+class LongFeedForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm = nn.Linear(128, 128), nn.LayerNorm(128)
+        self.up, self.down = nn.Linear(128, 4096), nn.Linear(4096, 128)
+
+    def forward(self, x):
+        x = x + self.mix(x)
+        return self.norm(x + self.down(F.gelu(self.up(self.norm(x)))))
+
+
+def test_a_norm_after_a_long_product():
+    calls = [(torch.randn(*sizes, 128).half(),) for sizes in [(4, 32), (3, 48), (1, 16), (5, 20)]]
+    declared = ranged(((1, 4, 8), (16, 32, 64), 128), dtype=torch.float16)
+    check(LongFeedForward().half(), *calls, inputs=[declared])

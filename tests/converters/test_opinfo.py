@@ -156,7 +156,7 @@ def test_static(name, record_property):
         assert run_static(name, apart)[0] == "fallback", "its integers are listed as falling back"
     record_property("outcome", outcome)
     allowed = {
-        "fallback": [exceptions.FALLS_BACK],
+        "fallback": [exceptions.FALLS_BACK, exceptions.STATIC_FALLS_BACK],
         "constant": [exceptions.CONSTANT],
         "not exported": [exceptions.NOT_EXPORTED],
     }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_harness import lazy, watch  # noqa: F401
+from backend_harness import lazy
 from harness import (
     DEVICE,
     RUNTIME,
@@ -194,7 +194,7 @@ def test_a_saved_model_still_checks(tmp_path):
 
 @pytest.mark.filterwarnings("error::trtcompile.TrtCompileWarning")
 @pytest.mark.parametrize("full", [False, True])
-def test_torch_compile_raises_and_does_not_fall_back(watch, full):  # noqa: F811
+def test_torch_compile_raises_and_does_not_fall_back(watch, full):
     model, eager = Decoder().to(DEVICE), Decoder().to(DEVICE)
     eager.load_state_dict(model.state_dict())
     fast = lazy(model, check_indices=True, require_full_compilation=full)

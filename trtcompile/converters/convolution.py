@@ -1,5 +1,6 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +11,17 @@ from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
-from trtcompile.network.size import Dim, larger
+from trtcompile.network.size import Dim, always_at_most
 from trtcompile.network.tensor import Tensor, concat, replace
 from trtcompile.network.workarounds import accumulation
 from trtcompile.network.workarounds.races import unfused
-from trtcompile.target.library import (
-    trt,
-)
+from trtcompile.target.library import trt
 from trtcompile.target.quirks import Quirk
 
 Ints = Sequence[int]
+
+#: The most output channels in a group that a transposed convolution is known to run with.
+_SAFE_GROUP_OUTPUTS = 8
 
 
 @converter(aten.convolution, aten._convolution)
@@ -62,8 +64,10 @@ def conv(
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
     target, shape = x.net.target, out.shape
-    if max(reach) and target.has(Quirk.ONE_PIXEL_KERNEL):
-        x, shape = _with_two_pixels(x, shape, stride)
+    dilation = [step if total else 1 for step, total in zip(dilation, reach, strict=True)]
+    is_matmul = not max(reach) and max(stride) == groups == 1
+    if not is_matmul and target.has(Quirk.ONE_PIXEL_KERNEL):
+        after, shape = _with_spare_pixel(after, shape, stride)
     operands, steps = ("convolution_nd", x, weight, bias, groups), [1] * x.ndim
     if space_to_depth.is_taken(x, weight, stride, dilation, groups):
         blocks, kernel = space_to_depth.rearranged(x, weight, stride[0], before, shape)
@@ -77,19 +81,17 @@ def conv(
     return y if y.shape == out.shape else y.slice([0] * x.ndim, out.shape, steps)
 
 
-def _with_two_pixels(
-    x: Tensor, shape: tuple[Dim, ...], stride: Ints
-) -> tuple[Tensor, tuple[Dim, ...]]:
-    """Extends the input so that each varying axis of the result, also returned, has two or more.
+def _with_spare_pixel(
+    after: Ints, shape: tuple[Dim, ...], stride: Ints
+) -> tuple[list[int], tuple[Dim, ...]]:
+    """The padding and the result's shape, with a pixel more on each axis that can shrink to one.
 
     TensorRT-RTX 1.6 compiles a kernel that is right for one pixel alone, and then reuses it.
     """
-    extents, sizes = list(x.shape), list(shape)
-    for axis, step in enumerate(stride, x.ndim - len(stride)):
-        if not isinstance(shape[axis], int):
-            sizes[axis] = larger(shape[axis], 2)
-            extents[axis] += (sizes[axis] - shape[axis]) * step
-    return padded_to(x, extents, 0), tuple(sizes)
+    rank = len(stride)
+    spare = [not (isinstance(n, int) or always_at_most(2, n)) for n in shape[-rank:]]
+    after = [margin + step * more for margin, step, more in zip(after, stride, spare, strict=True)]
+    return after, (*shape[:-rank], *map(operator.add, shape[-rank:], spare))
 
 
 @converter(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
@@ -105,7 +107,8 @@ def conv_transpose(
     *,
     out: Result,
 ) -> Tensor:
-    rank = weight.ndim - 2
+    rank, varies = weight.ndim - 2, not all(isinstance(size, int) for size in out.shape)
+    is_wide = groups > 1 and not always_at_most(weight.shape[1], _SAFE_GROUP_OUTPUTS)
     stride, before, extra, dilation = (
         per_axis(values, rank) for values in (stride, padding, output_padding, dilation)
     )
@@ -117,8 +120,16 @@ def conv_transpose(
     after = [max(crop - more, 0) for crop, more in zip(before, extra, strict=True)]
     axes = zip(out.shape[-rank:], before, extra, strict=True)
     shape = (*out.shape[:-rank], *(size - max(more - crop, 0) for size, crop, more in axes))
-    early, late = (bias, None) if shape == out.shape else (None, bias)
-    y = _layer("deconvolution_nd", x, weight, early, groups, stride, dilation, before, after, shape)
+    settings, channels = (stride, dilation, before, after), len(shape) - rank - 1
+    if is_wide and varies and x.net.target.has(Quirk.GROUPED_DECONVOLUTION):
+        size, share = weight.shape[0] // groups, replace(shape, channels, weight.shape[1])
+        starts = [group * size for group in range(groups)]
+        pairs = [(x.narrow(channels, i, size), weight.narrow(0, i, size)) for i in starts]
+        parts = [_layer("deconvolution_nd", *pair, None, 1, *settings, share) for pair in pairs]
+        y, late = concat(parts, channels), bias
+    else:
+        early, late = (bias, None) if shape == out.shape else (None, bias)
+        y = _layer("deconvolution_nd", x, weight, early, groups, *settings, shape)
     return _biased(padded_to(y, out.shape, 0), late, rank).to(out.dtype)
 
 

@@ -4,6 +4,7 @@ A trace is made at one shape. It records guards for most of what it assumes, but
 granted that no size is 0 or 1. Where a profile breaks either kind, the trace is put to the test.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,10 @@ from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate, excl
 from trtcompile.profiles.table import Condition, ProfileTable
 from trtcompile.target.target import Precision
 from trtcompile.torch_internals import autocast_disabled, pytree
-from trtcompile.trials.compare import difference
+from trtcompile.trials.baseline import Baseline
+from trtcompile.trials.compare import FLOAT32_PRECISION, difference
 from trtcompile.trials.indices import BadIndex, CheckedIndices
-from trtcompile.trials.interpreter import run_graph
+from trtcompile.trials.interpreter import Step, run_graph
 from trtcompile.trials.jitter import is_float, precision_of
 from trtcompile.trials.samples import samples
 
@@ -144,37 +146,54 @@ class Assumptions:
         return self._probed[key]
 
     def _compare(self, point: Point, inputs: list[Any], same_inputs: list[Any]) -> None:
-        symbols, state = self.symbols, list(filter(facts.is_state, self.graph.nodes))
-        written: dict[Any, torch.Tensor] = {}
         precision = 0.0  # a float32 result is no more precise than the steps that led to it
 
-        def observe(node: fx.Node, result: Any) -> None:
+        def observed(node: fx.Node, args: Any, kwargs: Any) -> Any:
             nonlocal precision
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
             for x in filter(is_float, pytree.tree_leaves(result)):
                 precision = max(precision, precision_of(node.target, x, self.precision))
-            if node.target is kinds.aten.copy_.default:
-                written[node.args[0]] = result
-            traced = _sizes(node.meta.get("val", result))
-            if all(map(symbols.knows, traced)) and _sizes(result) != [
-                evaluate(symbols.expr(n), point) if isinstance(n, SYMBOLIC) else n for n in traced
-            ]:
+            if not self._is_as_traced(node, result, point):
                 self.misshapen[node] = f"a size is not as traced when {_describe(point)}"
+            return result
 
         expected = None
         if self.eager:
+            buffers = [str(node.target) for node in filter(facts.is_state, self.graph.nodes)]
             with self._trying("the model", _Fails):
-                expected = [*self.eager(same_inputs, [str(n.target) for n in state]), *same_inputs]
-        with (
-            self._trying("the trace", _Differs if self.eager else _Fails),
-            autocast_disabled(),
-        ):
-            outputs = run_graph(self.graph, inputs, symbols, point, observe)
-        actual = [*outputs, *(written[node] for node in state), *inputs]
-        if expected is not None and len(actual) != len(expected):
+                expected = [*self.eager(same_inputs, buffers), *same_inputs]
+        actual = self._run_trace(point, inputs, observed)
+        if expected is None:
+            return
+        if len(actual) != len(expected):
             raise _Differs("the model takes another branch, with other outputs")
-        for ours, theirs in zip(actual, expected or (), strict=False):
-            if found := difference(ours, theirs, _ULPS, precision):
-                raise _Differs(f"the model takes another branch: the trace gives {found}")
+        pairs = zip(actual, expected, strict=True)
+        found = next(filter(None, (difference(*pair, _ULPS, precision) for pair in pairs)), None)
+        if found and precision > FLOAT32_PRECISION:  # rounding adds up over many layers
+            rerun = functools.partial(self._run_trace, point, inputs)
+            found = Baseline(actual, rerun, self.precision, self.device, expected).violation(actual)
+        if found:
+            raise _Differs(f"the model takes another branch: the trace gives {found}")
+
+    def _run_trace(self, point: Point, inputs: list[Any], step: Step) -> list[Any]:
+        """The outputs, the buffers, and copies of the inputs as the run left them."""
+        inputs, written = pytree.tree_map_only(torch.Tensor, torch.clone, inputs), {}
+
+        def recorded(node: fx.Node, args: Any, kwargs: Any) -> Any:
+            result = step(node, args, kwargs)
+            if node.target is kinds.aten.copy_.default:
+                written[node.args[0]] = result
+            return result
+
+        with self._trying("the trace", _Differs if self.eager else _Fails), autocast_disabled():
+            outputs = run_graph(self.graph, inputs, self.symbols, point, recorded)
+        return [*outputs, *(written[n] for n in filter(facts.is_state, self.graph.nodes)), *inputs]
+
+    def _is_as_traced(self, node: fx.Node, result: Any, point: Point) -> bool:
+        traced, symbols = _sizes(node.meta.get("val", result)), self.symbols
+        return not all(map(symbols.knows, traced)) or _sizes(result) == [
+            evaluate(symbols.expr(n), point) if isinstance(n, SYMBOLIC) else n for n in traced
+        ]
 
     @contextmanager
     def _trying(self, what: str, failure: type[Exception]) -> Iterator[None]:

@@ -17,11 +17,12 @@ from trtcompile.network.recorder import Recorder, check_type
 from trtcompile.network.size import Dim, Size, dim, expr_of
 from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align
 from trtcompile.network.workarounds import accumulation, large_batches
+from trtcompile.network.workarounds.outputs import ready_for_output
 from trtcompile.network.workarounds.races import RaceGuard
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
 from trtcompile.profiles.table import InputSpec, ProfileTable
-from trtcompile.target.library import torch_dtype, trt
+from trtcompile.target.library import torch_dtype
 from trtcompile.target.quirks import Quirk
 from trtcompile.target.target import Target
 
@@ -108,14 +109,8 @@ class Network:
 
     def output(self, name: str, tensor: Tensor, updates: int | None = None) -> None:
         """`updates` is the index of the input whose memory the result takes, if any."""
-        if updates is None and tensor.dtype == torch.uint8:  # only inputs and outputs may be that
-            wide = self.layer("identity", tensor.to(torch.int32), metadata=name)
-            tensor = self.layer("cast", wide, trt.uint8)
-        elif updates is None:
-            # The copy is free, unless the tensor is an input or another output, which need it.
-            is_bound = tensor.trt.is_network_input or tensor.trt.is_network_output
-            if is_bound or self.target.has(Quirk.UNWRITTEN_OUTPUT):
-                tensor = self.layer("identity", tensor, metadata=name)
+        if updates is None:
+            tensor = ready_for_output(tensor, name)
         self.recorder.apply(MarkOutput(self.recorder.encode(tensor), name))
         self.outputs.append(OutputSpec(name, tensor.dtype, updates))
 

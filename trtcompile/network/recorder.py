@@ -39,6 +39,8 @@ class Recorder:
         self.weights: list[torch.Tensor] = []
         #: False once the steps no longer say all that the definition holds.
         self.is_complete = True
+        #: The layer that writes each tensor, by the tensor's name.
+        self.producers: dict[str, AddLayer] = {}
         self._serial = itertools.count()
         self._indices: dict[Any, int] = {}
         self._outputs: dict[str, list[Any]] = {}  # by all that defines a layer
@@ -71,6 +73,7 @@ class Recorder:
         if attributes or key not in self._outputs:
             name = f"{scope}/{kind}_{next(self._serial)}"
             self._outputs[key] = self.apply(dataclasses.replace(step, name=name, metadata=metadata))
+            self.producers |= {output.name: step for output in self._outputs[key]}
         return self._outputs[key]
 
     def encode(self, value: Any) -> Any:

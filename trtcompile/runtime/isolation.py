@@ -137,7 +137,7 @@ def _kernels() -> bytes:
 
 def _unload() -> None:
     global _trial
+    torch.cuda.synchronize()  # raises if the context is spoilt
     _trial = None
     gc.collect()
-    torch.cuda.synchronize()  # raises if the context is spoilt
     torch.cuda.empty_cache()

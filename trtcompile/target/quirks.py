@@ -53,6 +53,7 @@ class Quirk(enum.Enum):
         "Leaves an output unwritten if another layer computes the same values",
         "Gives each output an identity layer",
         reproducer="converters/test_linear.py::test_an_output_that_is_computed_twice_is_written",
+        unreproduced="It passes on an H100 without the workaround, which costs nothing and stays",
     )
     MULTI_AXIS_REDUCTION = Record(
         "bug",
@@ -98,7 +99,7 @@ class Quirk(enum.Enum):
     ONE_PIXEL_KERNEL = Record(
         "bug",
         "Reuses for larger images a convolution kernel that it specialized for a one-pixel result",
-        "Computes at least two pixels on each dynamic axis, and crops",
+        "Computes a pixel more on each axis that can shrink to one, and crops",
         reproducer="converters/test_convolution.py::test_one_pixel_does_not_spoil_later_calls",
     )
     MERGED_AVERAGE_POOLS = Record(
@@ -125,6 +126,27 @@ class Quirk(enum.Enum):
         "Builds a matmul of more than 65,535 pairs of matrices, and then has no kernel for it",
         "Multiplies the batch in chunks",
         reproducer="converters/test_linear.py::test_a_batch_beyond_the_limit_of_a_grid",
+    )
+    REDUCED_PARTIAL_SUMS = Record(
+        "bug",
+        "Miscompiles a layer norm after the reduction that ends a split-K matmul with a varying "
+        "number of rows, as in XGLM",
+        "Adds the partial sums as slices",
+        reproducer="converters/test_linear.py::test_a_norm_after_a_long_product",
+    )
+    WIDENED_OUTPUT = Record(
+        "bug",
+        "Writes garbage where a batched matmul's kernel ends by rounding to half precision and "
+        "widening again",
+        "Puts an activation that changes nothing before such an output",
+        reproducer="converters/test_linear.py::test_a_scaled_product_that_is_widened",
+    )
+    GROUPED_DECONVOLUTION = Record(
+        "bug",
+        "Crashes when it runs, at dynamic sizes, a grouped transposed convolution with many output "
+        "channels in a group",
+        "Gives each group a layer of its own, if it has more than eight output channels",
+        reproducer="converters/test_convolution.py::test_transposed_with_wide_groups",
     )
     STRIDED_DILATED_CONVOLUTION = Record(
         "bug",

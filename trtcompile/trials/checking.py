@@ -48,7 +48,9 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
         )
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # for the worker, and to leave the process as it was
-        compare(trial, stage, net, cases)
+        # A kernel that was compiled for a large size can also fail at a small one.
+        again = [case for case in cases if case[0].where == "the min of"] if cases[1:] else []
+        compare(trial, stage, net, [*cases, *again])
         kernels = trial.kernels()
     is_complete = len({probe.call.profile for probe, _ in cases}) == len(job.table.names)
     machine = "the reference runtime" if job.runs_on_reference else cuda.describe(job.device)

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+#: Long sums in float32 lose more units than half types, which accumulate in float32.
+FLOAT32_PRECISION = 2**-16
+
 
 def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> str | None:
     """How the values differ, if they do.
@@ -21,8 +24,7 @@ def difference(actual: Any, expected: Any, ulps: float, unit: float = 0.0) -> st
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
         return f"other values in {error} of {expected.numel()} elements"
-    # Long sums in float32 lose more units than half types, which accumulate in float32.
-    if error <= ulps * max(torch.finfo(expected.dtype).eps, 2**-16, unit):
+    if error <= ulps * max(torch.finfo(expected.dtype).eps, FLOAT32_PRECISION, unit):
         return None
     return f"a relative error of {error:.3g} among values of about {typical_size(expected):.3g}"
 

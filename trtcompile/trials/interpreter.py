@@ -50,15 +50,10 @@ def run_graph(
     inputs: Sequence[Any],
     symbols: Symbols,
     point: Point,
-    observe: Callable[[fx.Node, Any], None],
+    step: Step,
 ) -> list[Any]:
-    """Runs a whole graph on copies of its buffers, and shows `observe` each result."""
-
-    def observed(node: fx.Node, args: Any, kwargs: Any) -> Any:
-        observe(node, result := node.target(*args, **kwargs))  # type: ignore[operator]
-        return result
-
+    """Runs a whole graph on copies of its buffers."""
     given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     given |= {node: facts.buffer[node].clone() for node in graph.nodes if facts.is_state(node)}
     results: Any = graph.output_node().args[0]
-    return run_nodes(facts.calls(graph), given, results, symbols, point, observed)
+    return run_nodes(facts.calls(graph), given, results, symbols, point, step)

@@ -10,6 +10,7 @@ from trtcompile.artifact.ops import quantized_linear
 from trtcompile.graph import facts, kinds
 from trtcompile.target.target import Precision
 from trtcompile.torch_internals import pytree
+from trtcompile.trials.compare import FLOAT32_PRECISION
 from trtcompile.trials.interpreter import call
 
 #: These copy values, and so round nothing.
@@ -18,6 +19,8 @@ _EXACT = kinds.packets("cat stack clone embedding index index_select gather wher
 _UNORDERED = kinds.packets("sort argsort topk kthvalue")
 #: The smallest change of an operand can change their results by much.
 _STEPS = kinds.packets("floor ceil round trunc sign floor_divide remainder fmod frac threshold")
+#: An additive mask hides a key with any value up to this.
+_MASKED = -1e4
 
 
 def precision_of(op: Any, result: torch.Tensor, allowed: Precision) -> float:
@@ -30,8 +33,7 @@ def precision_of(op: Any, result: torch.Tensor, allowed: Precision) -> float:
     is_tf32 = (allowed.tf32_convolution and is_convolution) or (
         allowed.tf32_matmul and kinds.packet(op) in kinds.MATMULS
     )
-    # Long sums in float32 lose more units than half types, which accumulate in float32.
-    return max(torch.finfo(result.dtype).eps, 2**-10 if is_tf32 else 2**-16)
+    return max(torch.finfo(result.dtype).eps, 2**-10 if is_tf32 else FLOAT32_PRECISION)
 
 
 def is_float(value: Any) -> bool:
@@ -64,6 +66,10 @@ class Jitter:
         if kinds.packet(op) in _UNORDERED and args[0].ndim and not named.get("stable"):
             return self._shuffled(node, args, kwargs, named["dim"])
         result = call(node, args, kwargs)
+        if op is kinds.aten.scaled_dot_product_attention.default and named["attn_mask"] is not None:
+            result = _with_blind_queries_spoilt(
+                result, args[3] if args[3:] else kwargs["attn_mask"]
+            )
         is_copy = getattr(op, "is_view", False) and _dtype_of(result) == _dtype_of(args[0])
         if is_copy or op is operator.getitem or kinds.packet(op) in _EXACT:
             return result
@@ -90,6 +96,12 @@ class Jitter:
         order = torch.randperm(x.shape[dim], generator=self._generator, device=device).to(x.device)
         result = call(node, (x.index_select(dim, order), *args[1:]), kwargs)
         return order[result] if torch.is_tensor(result) else (result[0], order[result[1]])
+
+
+def _with_blind_queries_spoilt(result: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own attention kernels disagree about a query that may see no key."""
+    visible = mask if mask.dtype == torch.bool else mask > _MASKED
+    return result.where(visible.any(-1, keepdim=True), result + 1)
 
 
 def _dtype_of(value: Any) -> torch.dtype | None:

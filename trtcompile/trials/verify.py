@@ -14,7 +14,7 @@ from trtcompile.artifact.artifact import Artifact
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.pipeline import lower
 from trtcompile.errors import Mismatch, TrtCompileWarning
-from trtcompile.graph import facts, origins
+from trtcompile.graph import facts, kinds, origins
 from trtcompile.profiles.input import CORNERS, profile_label
 from trtcompile.profiles.symbols import Point
 from trtcompile.runtime.placement import Placement
@@ -135,7 +135,8 @@ class Verifier:
     def _run(self, run: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> list[Any]:
         """On copies of the inputs. Every run draws the same random numbers."""
         device, copies = self._job.device, pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        draws = any(map(kinds.is_random, self._job.graph.nodes))
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws):
             return [*run(copies), *copies]
 
 
