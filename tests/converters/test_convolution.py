@@ -91,7 +91,7 @@ def test_transposed_with_wide_groups(rank):
     sweep(layer.half(), ((1, 3, 3), 3, *(12, 16)[:rank]), dtype=torch.float16, dynamic=True)
 
 
-def test_an_image_narrower_than_its_padding():
+def test_groups_of_a_narrow_image():
     layer = nn.Conv2d(16, 40, 7, padding=9, dilation=3, groups=8).half()
     calls = [(torch.randn(16, 16, 56, width).half(),) for width in (112, 64, 2, 112)]
     check(layer, *calls, inputs=[ranged((16, 16, 56, (2, 112, 112)), dtype=torch.float16)])

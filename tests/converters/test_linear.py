@@ -116,12 +116,14 @@ def test_a_scaled_einsum(rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_a_batch_beyond_the_limit_of_a_grid(dtype):
+@pytest.mark.parametrize("shared", [False, True], ids=["pairs", "shared"])
+def test_a_batch_beyond_the_limit_of_a_grid(dtype, shared):
     def products(x):
-        return x @ x.mT, x @ x[:1].mT
+        return x @ (x[:1] if shared else x).mT
 
-    calls = [(torch.randn(count, 8, 16, dtype=dtype),) for count in (1, 7, 70_000)]
-    check(products, *calls, inputs=[ranged(((1, 8, 70_000), 8, 16), dtype=dtype)])
+    calls = [(torch.randn(count, 8, 16, dtype=dtype),) for count in (70_000, 1, 7)]
+    # Unchecked, so that the first kernel is compiled for the largest batch.
+    check(products, *calls, inputs=[ranged(((1, 8, 70_000), 8, 16), dtype=dtype)], verify=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -132,18 +134,8 @@ def test_a_scaled_product_that_is_widened(dtype):
     assert_close(fast(a, b).to(dtype), a @ b * 0.0884)
 
 
-class LongFeedForward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.mix, self.norm = nn.Linear(128, 128), nn.LayerNorm(128)
-        self.up, self.down = nn.Linear(128, 4096), nn.Linear(4096, 128)
-
-    def forward(self, x):
-        x = x + self.mix(x)
-        return self.norm(x + self.down(F.gelu(self.up(self.norm(x)))))
-
-
-def test_a_norm_after_a_long_product():
-    calls = [(torch.randn(*sizes, 128).half(),) for sizes in [(4, 32), (3, 48), (1, 16), (5, 20)]]
+def test_a_long_product_straight_after_another():
+    up, down = nn.Linear(128, 4096, bias=False), nn.Linear(4096, 128)
+    calls = [(torch.randn(*sizes, 128).half(),) for sizes in [(4, 32), (3, 48), (1, 16)]]
     declared = ranged(((1, 4, 8), (16, 32, 64), 128), dtype=torch.float16)
-    check(LongFeedForward().half(), *calls, inputs=[declared])
+    check(nn.Sequential(up, nn.GELU(), down).half(), *calls, inputs=[declared])

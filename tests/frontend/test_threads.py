@@ -55,13 +55,13 @@ def test_threads_compile_at_once(pool):
 
 
 def test_builds_do_not_wait_for_one_another(pool, monkeypatch):
-    both, compile_graph = threading.Barrier(2, timeout=60), frontend.compile_graph
+    both, compile_and_check = threading.Barrier(2, timeout=60), frontend.compile_and_check
 
     def meet(*args):
         both.wait()
-        return compile_graph(*args)
+        return compile_and_check(*args)
 
-    monkeypatch.setattr(frontend, "compile_graph", meet)
+    monkeypatch.setattr(frontend, "compile_and_check", meet)
     models = [stack(1), stack(2)]
     for fast, model in zip(pool.map(compile_model, models, [[ROWS]] * 2), models, strict=True):
         assert_matches(fast, model, (torch.randn(3, 8),))

@@ -1,5 +1,6 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -68,17 +69,29 @@ def conv(
     is_matmul = not max(reach) and max(stride) == groups == 1
     if not is_matmul and target.has(Quirk.ONE_PIXEL_KERNEL):
         after, shape = _with_spare_pixel(after, shape, stride)
-    operands, steps = ("convolution_nd", x, weight, bias, groups), [1] * x.ndim
+    axes = list(zip(x.shape[-rank:], reach, dilation, strict=True))
+    is_small = shape != out.shape or any(_can_be_below(n, span) for n, span, d in axes if d > 1)
+    is_grouped = groups > 1 and weight.shape[1] != 1
+    is_risky = is_small and is_grouped and target.has(Quirk.GROUPS_OF_SMALL_IMAGES)
+    layer = functools.partial(
+        _layer_for_each_group if is_risky else _layer, "convolution_nd", x, weight, bias, groups
+    )
+    steps = [1] * x.ndim
     if space_to_depth.is_taken(x, weight, stride, dilation, groups):
         blocks, kernel = space_to_depth.rearranged(x, weight, stride[0], before, shape)
         y = _layer("convolution_nd", blocks, kernel, bias, 1, (1, 1), (1, 1), (0, 0), (0, 0), shape)
     elif min(max(stride), max(dilation)) == 1 or not target.has(Quirk.STRIDED_DILATED_CONVOLUTION):
-        y = _layer(*operands, stride, dilation, before, after, shape)
+        y = layer(stride, dilation, before, after, shape)
     else:  # convolve with stride 1, and slice
-        axes = zip(x.shape[-rank:], before, after, reach, strict=True)
-        dense = (*shape[:-rank], *(size + a + b - total for size, a, b, total in axes))
-        y, steps[-rank:] = _layer(*operands, [1] * rank, dilation, before, after, dense), stride
+        margins = zip(x.shape[-rank:], before, after, reach, strict=True)
+        dense = (*shape[:-rank], *(size + a + b - span for size, a, b, span in margins))
+        y, steps[-rank:] = layer([1] * rank, dilation, before, after, dense), stride
     return y if y.shape == out.shape else y.slice([0] * x.ndim, out.shape, steps)
+
+
+def _can_be_below(size: Dim, limit: int) -> bool:
+    """Whether the size varies, and not only from `limit` up."""
+    return not (isinstance(size, int) or always_at_most(limit, size))
 
 
 def _with_spare_pixel(
@@ -89,7 +102,7 @@ def _with_spare_pixel(
     TensorRT-RTX 1.6 compiles a kernel that is right for one pixel alone, and then reuses it.
     """
     rank = len(stride)
-    spare = [not (isinstance(n, int) or always_at_most(2, n)) for n in shape[-rank:]]
+    spare = [_can_be_below(size, 2) for size in shape[-rank:]]
     after = [margin + step * more for margin, step, more in zip(after, stride, spare, strict=True)]
     return after, (*shape[:-rank], *map(operator.add, shape[-rank:], spare))
 
@@ -120,17 +133,32 @@ def conv_transpose(
     after = [max(crop - more, 0) for crop, more in zip(before, extra, strict=True)]
     axes = zip(out.shape[-rank:], before, extra, strict=True)
     shape = (*out.shape[:-rank], *(size - max(more - crop, 0) for size, crop, more in axes))
-    settings, channels = (stride, dilation, before, after), len(shape) - rank - 1
-    if is_wide and varies and x.net.target.has(Quirk.GROUPED_DECONVOLUTION):
-        size, share = weight.shape[0] // groups, replace(shape, channels, weight.shape[1])
-        starts = [group * size for group in range(groups)]
-        pairs = [(x.narrow(channels, i, size), weight.narrow(0, i, size)) for i in starts]
-        parts = [_layer("deconvolution_nd", *pair, None, 1, *settings, share) for pair in pairs]
-        y, late = concat(parts, channels), bias
-    else:
-        early, late = (bias, None) if shape == out.shape else (None, bias)
-        y = _layer("deconvolution_nd", x, weight, early, groups, *settings, shape)
+    is_risky = is_wide and varies and x.net.target.has(Quirk.GROUPED_DECONVOLUTION)
+    layer = _layer_for_each_group if is_risky else _layer
+    early, late = (bias, None) if shape == out.shape else (None, bias)
+    y = layer("deconvolution_nd", x, weight, early, groups, stride, dilation, before, after, shape)
     return _biased(padded_to(y, out.shape, 0), late, rank).to(out.dtype)
+
+
+def _layer_for_each_group(
+    kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *settings: Any
+) -> Tensor:
+    """Takes the arguments of `_layer`."""
+    *window, shape = settings
+    channels = len(shape) - weight.ndim + 1
+    shape = replace(shape, channels, shape[channels] // groups)
+
+    def layer(group: int) -> Tensor:
+        def share(y: Tensor, axis: int) -> Tensor:
+            if y.value is not None:
+                return y.net.constant(y.value.chunk(groups, axis)[group])
+            size = y.shape[axis] // groups
+            return y.narrow(axis, group * size, size)
+
+        operands = share(x, channels), share(weight, 0), None if bias is None else share(bias, 0)
+        return _layer(kind, *operands, 1, *window, shape)  # type: ignore[call-arg]
+
+    return concat([layer(group) for group in range(groups)], channels)
 
 
 def _layer(

@@ -95,8 +95,18 @@ def _split_k(x: Tensor, weight: Tensor) -> SplitK:
     few_rows = rows != 1 and always_at_most(rows, _SPLIT_K_MAX_ROWS)
     few_outputs = few_rows and always_at_most(weight.shape[0], features)
     is_long = always_at_most(_SPLIT_K_MIN_FEATURES, features)
+    is_risky = not isinstance(rows, int) and x.net.target.has(Quirk.SPLIT_K_AFTER_MATMUL)
     pays = few_outputs and is_long and weight.value is not None
+    pays = pays and not (is_risky and _follows_matmul(x))
     return SplitK("linear.split_k", x, _SPLIT_K_PARTS, pays)
+
+
+def _follows_matmul(x: Tensor) -> bool:
+    """Whether `x` is a matmul's result, but for pointwise ops that read no other variable."""
+    for kind, operands in x.net.recorder.ancestors(x):
+        if kind not in ("shuffle", "cast", "activation", "unary", "elementwise") or operands[1:]:
+            return kind == "matrix_multiply"
+    return False
 
 
 def _biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:

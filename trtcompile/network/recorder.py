@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Recorder:
         #: False once the steps no longer say all that the definition holds.
         self.is_complete = True
         #: The layer that writes each tensor, by the tensor's name.
-        self.producers: dict[str, AddLayer] = {}
+        self._producers: dict[str, AddLayer] = {}
         self._serial = itertools.count()
         self._indices: dict[Any, int] = {}
         self._outputs: dict[str, list[Any]] = {}  # by all that defines a layer
@@ -73,7 +73,7 @@ class Recorder:
         if attributes or key not in self._outputs:
             name = f"{scope}/{kind}_{next(self._serial)}"
             self._outputs[key] = self.apply(dataclasses.replace(step, name=name, metadata=metadata))
-            self.producers |= {output.name: step for output in self._outputs[key]}
+            self._producers |= {output.name: step for output in self._outputs[key]}
         return self._outputs[key]
 
     def encode(self, value: Any) -> Any:
@@ -100,6 +100,19 @@ class Recorder:
             return EnumMember(kind.__name__, value.name)
         self.is_complete = False
         return Opaque(value, id(value))
+
+    def ancestors(self, x: Tensor) -> Iterator[tuple[str, list[Any]]]:
+        """Walks back from `x` along first operands: each layer's kind and variable `ITensor`s."""
+        name = x.trt.name
+        while layer := self._producers.get(name):
+            names = [arg.name for arg in layer.args if isinstance(arg, TensorName)]
+            if not (varying := [name for name in names if not self._is_constant(name)]):
+                return
+            yield layer.kind, [self.definition.tensors[name] for name in varying]
+            name = varying[0]
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self._producers and self._producers[name].kind == "constant"
 
     def filled(self) -> Definition:
         """The definition, with the weights' values in the memory that it points at."""

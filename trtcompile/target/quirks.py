@@ -127,12 +127,12 @@ class Quirk(enum.Enum):
         "Multiplies the batch in chunks",
         reproducer="converters/test_linear.py::test_a_batch_beyond_the_limit_of_a_grid",
     )
-    REDUCED_PARTIAL_SUMS = Record(
+    SPLIT_K_AFTER_MATMUL = Record(
         "bug",
-        "Miscompiles a layer norm after the reduction that ends a split-K matmul with a varying "
-        "number of rows, as in XGLM",
-        "Adds the partial sums as slices",
-        reproducer="converters/test_linear.py::test_a_norm_after_a_long_product",
+        "Miscompiles a split-K matmul with a varying number of rows, if only an activation lies "
+        "between it and another matmul, as in XGLM",
+        "Keeps such a matmul whole",
+        reproducer="converters/test_linear.py::test_a_long_product_straight_after_another",
     )
     WIDENED_OUTPUT = Record(
         "bug",
@@ -147,6 +147,13 @@ class Quirk(enum.Enum):
         "channels in a group",
         "Gives each group a layer of its own, if it has more than eight output channels",
         reproducer="converters/test_convolution.py::test_transposed_with_wide_groups",
+    )
+    GROUPS_OF_SMALL_IMAGES = Record(
+        "bug",
+        "Specializes wrong kernels for a grouped convolution whose image can shrink to one pixel, "
+        "or to less than its dilated kernel",
+        "Gives each group a layer of its own, unless the convolution is depthwise",
+        reproducer="converters/test_convolution.py::test_groups_of_a_narrow_image",
     )
     STRIDED_DILATED_CONVOLUTION = Record(
         "bug",

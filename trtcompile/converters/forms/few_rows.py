@@ -1,7 +1,5 @@
 """Forms of a matmul that keep the GPU busy when it has few rows."""
 
-import functools
-import operator
 from collections.abc import Callable
 
 import torch
@@ -80,11 +78,4 @@ class SplitK:
         return x.reshape(shares).transpose(axis, -3)
 
     def total(self, products: Tensor) -> Tensor:
-        if self._count == 1:
-            return products
-        products, varies = products.precise(), not isinstance(products.numel(), int)
-        if not (varies and products.net.target.has(Quirk.REDUCED_PARTIAL_SUMS)):
-            return products.reduce("SUM", [-3])
-        parts = (products.narrow(-3, index, 1) for index in range(self._count))
-        *batch, _, rows, columns = products.shape
-        return functools.reduce(operator.add, parts).reshape((*batch, rows, columns))
+        return products if self._count == 1 else products.precise().reduce("SUM", [-3])

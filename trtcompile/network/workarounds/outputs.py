@@ -21,9 +21,9 @@ def ready_for_output(x: Tensor, name: str) -> Tensor:
 
 def _is_widened(x: Tensor) -> bool:
     """Whether the last layer that changed `x` was a cast from half precision."""
-    recorder, name = x.net.recorder, x.trt.name
-    while (layer := recorder.producers.get(name)) and layer.kind in ("shuffle", "slice", "cast"):
-        name = layer.args[0].name
-        if torch_dtype(recorder.definition.tensors[name].dtype) in HALF_TYPES:
+    for kind, operands in x.net.recorder.ancestors(x):
+        if kind not in ("shuffle", "slice", "cast"):
+            break
+        if torch_dtype(operands[0].dtype) in HALF_TYPES:
             return True
     return False
