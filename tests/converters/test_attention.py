@@ -87,3 +87,14 @@ def test_grouped_keys_in_a_long_cache_with_gaps(dtype):
         for span in (slots < 30, (slots > 200) & (slots < 330), slots % 500 < 9):
             visible = span & (torch.rand(2, 1, rows, 512) < 0.8)
             assert_matches(fast, attend, (*operands(rows, 512, dtype), visible))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [4, 13, 20])
+def test_a_head_size_that_is_no_multiple_of_8(dtype, size):
+    def attention(x, memory):
+        q, k, v = (y.unflatten(-1, (6, size)).transpose(1, 2) for y in (x, *memory.chunk(2, -1)))
+        by_hand = (q @ k.mT * 0.125).softmax(-1) @ v
+        return F.scaled_dot_product_attention(q, k, v), by_hand
+
+    check(attention, tuple(torch.randn(2, 16, 6 * size * n, dtype=dtype) for n in (1, 2)))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from harness import assert_close, check, compile_model, on_device, ranged
 from torch import nn
 
@@ -134,8 +135,17 @@ def test_a_scaled_product_that_is_widened(dtype):
     assert_close(fast(a, b).to(dtype), a @ b * 0.0884)
 
 
-def test_a_long_product_straight_after_another():
-    up, down = nn.Linear(128, 4096, bias=False), nn.Linear(4096, 128)
-    calls = [(torch.randn(*sizes, 128).half(),) for sizes in [(4, 32), (3, 48), (1, 16)]]
-    declared = ranged(((1, 4, 8), (16, 32, 64), 128), dtype=torch.float16)
-    check(nn.Sequential(up, nn.GELU(), down).half(), *calls, inputs=[declared])
+def test_the_long_product_of_xglm():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 300, "d_model": 128, "num_layers": 1, "attention_heads": 4}
+            config = transformers.XGLMConfig(**sizes, pad_token_id=0, use_cache=False)
+            self.model = transformers.XGLMModel(config)
+
+        def forward(self, ids):
+            return self.model(ids, attention_mask=torch.ones_like(ids))[0]
+
+    calls = [(torch.randint(3, 300, sizes),) for sizes in [(4, 32), (3, 48)]]
+    declared = ranged(((1, 4, 8), (16, 32, 64)), dtype=torch.int64)
+    check(Decoder().half().eval(), *calls, inputs=[declared])

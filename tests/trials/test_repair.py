@@ -19,6 +19,7 @@ from trtcompile.converters.registry import CONVERTERS
 from trtcompile.network.recipe import AddLayer
 from trtcompile.runtime import isolation, worker
 from trtcompile.trials.blame import Suspect
+from trtcompile.trials.probes import Probe
 
 aten = torch.ops.aten
 ROWS = [ranged((1, 8), ((2, 6, 12), 8))]
@@ -257,3 +258,21 @@ def test_a_cache_write_is_checked_and_leaves_the_buffer_alone(wrong_sine):
     assert not model.cache.any()
     wrong_sine()
     repaired(model, call, call, fallbacks=1)
+
+
+def test_a_query_that_sees_no_key_may_give_anything(monkeypatch):
+    """Eager's kernels on a GPU do differ there, and a norm then magnifies the difference."""
+
+    def attention(x, mask):
+        return F.layer_norm(F.scaled_dot_product_attention(x, x, x, mask.tril(-1)), (64,))
+
+    def call(node, args, kwargs):
+        result = node.target(*args, **kwargs)
+        if node.target is torch.ops.aten.scaled_dot_product_attention.default:
+            result[:, :, 0] = args[2].mean(2)
+        return result
+
+    monkeypatch.setattr("trtcompile.trials.jitter.call", call)
+    monkeypatch.setattr(Probe._run, "__defaults__", (call,))
+    inputs = [torch.randn(2, 2, 12, 64).bfloat16(), torch.ones(12, 12, dtype=torch.bool)]
+    assert compile_model(attention, inputs).report.engines[0].checked_on

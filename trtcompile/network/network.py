@@ -16,7 +16,7 @@ from trtcompile.network.recipe import AddInput, MarkOutput
 from trtcompile.network.recorder import Recorder, check_type
 from trtcompile.network.size import Dim, Size, dim, expr_of
 from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align
-from trtcompile.network.workarounds import accumulation, large_batches
+from trtcompile.network.workarounds import accumulation, large_batches, odd_heads
 from trtcompile.network.workarounds.outputs import ready_for_output
 from trtcompile.network.workarounds.races import RaceGuard
 from trtcompile.profiles.input import Range
@@ -119,8 +119,8 @@ class Network:
             raise Unsupported("TensorRT multiplies only floating-point matrices")
         product = functools.partial(accumulation.matmul, transpose=transpose)
         # The fused kernel for half-precision attention takes a batch of any size.
-        is_fused = in_attention and a.dtype in HALF_TYPES
-        a, b = align(a, b)
+        is_fused = in_attention and a.dtype in HALF_TYPES and not odd_heads.is_odd(b, b.shape[-1])
+        a, b = align(a if transpose else odd_heads.separated(a, b), b)
         return large_batches.chunked(product, a, b, pays=not is_fused)
 
     def constant(self, value: torch.Tensor) -> Tensor:

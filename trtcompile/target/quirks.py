@@ -129,10 +129,15 @@ class Quirk(enum.Enum):
     )
     SPLIT_K_AFTER_MATMUL = Record(
         "bug",
-        "Miscompiles a split-K matmul with a varying number of rows, if only an activation lies "
-        "between it and another matmul, as in XGLM",
-        "Keeps such a matmul whole",
-        reproducer="converters/test_linear.py::test_a_long_product_straight_after_another",
+        "Miscompiles the split-K matmul of XGLM's feed-forward block, if its rows vary",
+        "With varying rows, keeps a matmul whole if only an activation parts it from the last one",
+        reproducer="converters/test_linear.py::test_the_long_product_of_xglm",
+    )
+    ODD_HEAD_SIZE = Record(
+        "bug",
+        "Fuses half-precision attention into a wrong kernel if the head size is no multiple of 8",
+        "Puts a fusion barrier after the softmax",
+        reproducer="converters/test_attention.py::test_a_head_size_that_is_no_multiple_of_8",
     )
     WIDENED_OUTPUT = Record(
         "bug",

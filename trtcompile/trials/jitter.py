@@ -67,7 +67,7 @@ class Jitter:
             return self._shuffled(node, args, kwargs, named["dim"])
         result = call(node, args, kwargs)
         if op is kinds.aten.scaled_dot_product_attention.default and named["attn_mask"] is not None:
-            result = _with_blind_queries_spoilt(
+            result = self._scrambled_where_blind(
                 result, args[3] if args[3:] else kwargs["attn_mask"]
             )
         is_copy = getattr(op, "is_view", False) and _dtype_of(result) == _dtype_of(args[0])
@@ -91,17 +91,17 @@ class Jitter:
         # Masks, positions and counts are whole numbers, which no kernel rounds.
         return shaken.where(shaken.isfinite() & (x != x.round()).any(), x)
 
+    def _scrambled_where_blind(self, result: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """PyTorch's own attention kernels disagree about a query that may see no key."""
+        visible = mask if mask.dtype == torch.bool else mask > _MASKED
+        noise = torch.empty_like(result).uniform_(-64, 64, generator=self._generator)
+        return result.where(visible.any(-1, keepdim=True), noise)
+
     def _shuffled(self, node: fx.Node, args: Any, kwargs: Any, dim: int) -> Any:
         x, device = args[0], self._generator.device
         order = torch.randperm(x.shape[dim], generator=self._generator, device=device).to(x.device)
         result = call(node, (x.index_select(dim, order), *args[1:]), kwargs)
         return order[result] if torch.is_tensor(result) else (result[0], order[result[1]])
-
-
-def _with_blind_queries_spoilt(result: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own attention kernels disagree about a query that may see no key."""
-    visible = mask if mask.dtype == torch.bool else mask > _MASKED
-    return result.where(visible.any(-1, keepdim=True), result + 1)
 
 
 def _dtype_of(value: Any) -> torch.dtype | None:
