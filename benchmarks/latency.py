@@ -5,6 +5,8 @@ ready they are timed one at a time, in several rounds, so that drift affects all
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -17,8 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import wide
 from peers import PEERS, Job
-from workloads import WORKLOADS
+from tables import tables
+from workloads import WORKLOADS, Call, Workload
 
 from trtcompile.target.library import library
 
@@ -39,8 +43,25 @@ def median_us(call: Callable[[], Any]) -> float:
     return statistics.median(times[len(times) // 4 :]) * 1e6
 
 
-def prepare(name: str, peer: str, labels: list[str]) -> tuple[Any, dict[str, Callable], dict]:
-    workload = WORKLOADS[name]
+def steady_us(run: Any, call: Call) -> float:
+    """For one shape again and again, which some peers are first set up for."""
+    with run.steady(call) if hasattr(run, "steady") else contextlib.nullcontext(run) as ready:
+        return median_us(lambda: ready(*call))
+
+
+def matmul_us() -> float:
+    """One large cuBLAS matmul, which shows a card that is slower than others of its name."""
+    x = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
+    return median_us(lambda: x @ x)
+
+
+def catalog(layers: int | None) -> dict[str, Workload]:
+    return WORKLOADS | wide.suite(layers)
+
+
+def prepare(
+    workload: Workload, peer: str, labels: list[str]
+) -> tuple[Any, dict[str, Callable[[], float]], dict]:
     job = Job(workload, workload.model(), [workload.calls[label]() for label in labels])
     expected = [job.model(*call).float() for call in job.calls]
     run = PEERS[peer](job)
@@ -52,23 +73,30 @@ def prepare(name: str, peer: str, labels: list[str]) -> tuple[Any, dict[str, Cal
                 raise RuntimeError(f"wrong output: relative error {error:.3g}")
             job.facts["error"] = max(error, job.facts.get("error", 0))
     job.facts["first_calls_s"] = time.perf_counter() - start
-    timed = {label: lambda c=call: run(*c) for label, call in zip(labels, job.calls, strict=True)}
+    timed = {
+        label: functools.partial(steady_us, run, call)
+        for label, call in zip(labels, job.calls, strict=True)
+    }
     if workload.alternate:
-        first, second = timed.values()
-        timed["in turn"] = lambda: (first(), torch.cuda.synchronize(), second())
+        first, second = job.calls
+        timed["in turn"] = functools.partial(
+            median_us, lambda: (run(*first), torch.cuda.synchronize(), run(*second))
+        )
     return run, timed, job.facts
 
 
 @torch.no_grad()
-def serve(name: str, peer: str, labels: list[str], turn: Any, pipe: Connection) -> None:
+def serve(
+    name: str, layers: int | None, peer: str, labels: list[str], turn: Any, pipe: Connection
+) -> None:
     try:
         with turn:
-            run, timed, facts = prepare(name, peer, labels)
+            run, timed, facts = prepare(catalog(layers)[name], peer, labels)
         pipe.send(facts)
         pipe.recv()
         getattr(run, "tune", lambda: None)()
         while True:
-            pipe.send({label: median_us(call) for label, call in timed.items()})
+            pipe.send({label: timer() for label, timer in timed.items()})
             pipe.recv()
     except ModuleNotFoundError as error:
         pipe.send({"status": "absent", "cause": str(error)})
@@ -83,7 +111,7 @@ def receive(pipe: Connection, seconds: float) -> dict:
         return {"status": "crashed"}
 
 
-def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
+def measure(names: list[str], layers: int | None, peers: list[str], seconds: float) -> list[dict]:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that imports leave CUDA fit to be forked
     context = multiprocessing.get_context("forkserver")
@@ -91,15 +119,19 @@ def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
     turn = context.Semaphore(len(os.sched_getaffinity(0)))
     workers = []
     for name in reversed(names):  # the slowest to prepare go first
-        labels = list(WORKLOADS[name].calls)
-        for peer in (peer for peer in WORKLOADS[name].peers if peer in peers):
+        workload = catalog(layers)[name]
+        labels = list(workload.calls)
+        for peer in (peer for peer in workload.peers if peer in peers):
             # Inductor compiles each shape by itself, so those can be done side by side.
             for group in [[label] for label in labels] if "inductor" in peer else [labels]:
                 ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(name, peer, group, turn, theirs))
+                process = context.Process(
+                    target=serve, args=(name, layers, peer, group, turn, theirs)
+                )
                 process.start()
                 theirs.close()  # so that a crash shows as the end of the pipe
-                workers.append(({"workload": name, "peer": peer}, ours, process))
+                about = {"workload": name, "peer": peer, "calls": group}
+                workers.append((about | {"off_optimum": workload.off_optimum}, ours, process))
     deadline = time.monotonic() + seconds
     for row, pipe, process in workers:
         row.update(receive(pipe, deadline - time.monotonic()), rounds=[])
@@ -118,48 +150,34 @@ def measure(names: list[str], peers: list[str], seconds: float) -> list[dict]:
     return [row for row, _, _ in reversed(workers)]
 
 
-def tables(rows: list[dict]) -> str:
-    latency: dict[str, dict[str, str]] = {}
-    builds: dict[str, dict[str, str]] = {}
-    plans: dict[str, dict[str, str]] = {}
-    for row in rows:
-        name, peer = row["workload"], row["peer"]
-        for label in row["us"] or WORKLOADS[name].calls:
-            cell = row.get("status") or f"{row['us'][label]:,.0f}"
-            latency.setdefault(f"{name} {label}".strip(), {})[peer] = cell
-        if "build_s" in row:
-            builds.setdefault(name, {})[peer] = f"{row['build_s']:.1f}"
-        if "plan_bytes" in row:
-            plans.setdefault(name, {})[peer] = f"{row['plan_bytes'] / row['weight_bytes']:.2f}"
-    lines = []
-    for title, table in (("Latency, µs", latency), ("Build, s", builds), ("Plan / weights", plans)):
-        if not table:
-            continue
-        columns = [peer for peer in PEERS if any(peer in cells for cells in table.values())]
-        body = [[name, *(cells.get(peer, "") for peer in columns)] for name, cells in table.items()]
-        grid = [[title, *columns], ["---"] * (len(columns) + 1), *body]
-        lines += [*(f"| {' | '.join(cells)} |" for cells in grid), ""]
-    lines += [f"{r['workload']}, {r['peer']}: {r['cause']}" for r in rows if "cause" in r]
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    groups = {"wide": [name for name in wide.suite() if name != "llama-8b"]}
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=[*catalog(None), *groups],
+        default=list(WORKLOADS),
+        help="'wide' is the wide suite without llama-8b, which needs a card to itself",
+    )
+    parser.add_argument("--layers", type=int, help="cut the wide suite's deep stacks to this many")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--timeout", type=float, default=1800, help="seconds to prepare all in")
     parser.add_argument("--json", type=Path, default=Path("latency.json"))
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
-    rows = measure(arguments.workloads, arguments.peers, arguments.timeout)
+    names = [name for given in arguments.workloads for name in groups.get(given, [given])]
+    rows = measure(names, arguments.layers, arguments.peers, arguments.timeout)
     setup = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "tensorrt": str(library()),
+        "layers": arguments.layers,
+        "matmul_us": matmul_us(),
     }
     arguments.json.write_text(json.dumps({**setup, "results": rows}, indent=1) + "\n")
-    print(", ".join(setup.values()), tables(rows), sep="\n\n")
+    print(setup, tables(rows), sep="\n\n")
     parser.exit(any("status" in row and row["peer"].startswith("trtcompile") for row in rows))
 
 

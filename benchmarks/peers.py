@@ -46,7 +46,8 @@ def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
         if one_profile:
             union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
             inputs[0] = trtcompile.Input(**union, dtype=inputs[0].dtype)
-        fast = compile_(job.model, inputs)
+        with job.building():
+            fast = compile_(job.model, inputs)
     else:
         program = job.export()
         with job.building():
@@ -68,11 +69,27 @@ def dynamo_alone(job: Job) -> Runner:
     return torch.compile(job.model, backend=lambda graph, examples: lambda *args: outputs)
 
 
-def inductor(job: Job) -> Runner:
+def _to_channels_last(job: Job) -> None:
     if job.calls[0][0].ndim == 4:
         job.model.to(memory_format=torch.channels_last)
         job.calls[0] = (job.calls[0][0].contiguous(memory_format=torch.channels_last),)
+
+
+def inductor(job: Job) -> Runner:
+    _to_channels_last(job)
     return torch.compile(job.model, mode="reduce-overhead", dynamic=False)
+
+
+def inductor_best(job: Job) -> Runner:
+    """`inductor_graph` with frozen weights, or for a language model, with tuned reductions."""
+    from torch._inductor import config
+
+    _to_channels_last(job)
+    if isinstance(job.model, trtcompile.StaticCacheLM):
+        config.coordinate_descent_tuning = len(job.calls[0][0]) == 1
+    else:
+        config.freezing = True
+    return inductor_graph(job)
 
 
 def inductor_graph(job: Job) -> Runner:
@@ -91,22 +108,32 @@ def torch_tensorrt(job: Job) -> Runner:
         compiled = peer.dynamo.compile(program, arg_inputs=inputs, min_block_size=1)
     job.facts["runtime"] = "cpp" if peer.ENABLED_FEATURES.torch_tensorrt_runtime else "python"
 
+    @contextlib.contextmanager
+    def steady(call: Call) -> Iterator[Runner]:
+        """Entering a pin takes time, which a server that stays on one profile does not pay."""
+        with contextlib.ExitStack() as stack:
+            if profiles:
+                index = _first_fit(profiles, call)
+                stack.enter_context(peer.runtime.optimization_profile(compiled, index))
+            yield compiled
+
     def run(*call: torch.Tensor) -> torch.Tensor:
-        if not profiles:
-            return compiled(*call)
-        with peer.runtime.optimization_profile(compiled, _first_fit(profiles, call)):
-            return compiled(*call)
+        with steady(call) as pinned:
+            return pinned(*call)
 
     def seconds(graphs: bool) -> float:
         peer.runtime.set_cudagraphs_mode(graphs)
         times = []
-        for call in job.calls * 20:
-            start = time.perf_counter()
-            run(*call)
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
+        for call in job.calls:
+            with steady(call) as pinned:
+                for _ in range(20):
+                    start = time.perf_counter()
+                    pinned(*call)
+                    torch.cuda.synchronize()
+                    times.append(time.perf_counter() - start)
         return sum(sorted(times)[:-10])
 
+    run.steady = steady
     run.tune = lambda: peer.runtime.set_cudagraphs_mode(min((False, True), key=seconds))
     return run
 
@@ -181,6 +208,7 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "eager": lambda job: job.model,
     "inductor": inductor,
     "inductor-graph": inductor_graph,
+    "inductor-best": inductor_best,
     "torch-tensorrt": torch_tensorrt,
     "bare": bare,
     "trtcompile": ours,

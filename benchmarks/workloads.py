@@ -1,7 +1,8 @@
-"""The models that the benchmarks time, in float16 with random weights."""
+"""What a workload is, and those that are timed beside every peer. All have random weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torchvision
@@ -13,9 +14,13 @@ from trtcompile.integrations.huggingface import StaticCacheLM
 
 Call = tuple[torch.Tensor, ...]
 
+#: Without a GPU nothing is timed, but a workload can still be made and compiled.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 LLAMAS = {
     "135m": {"layers": 30, "width": 576, "inner": 1536, "heads": (9, 3), "vocabulary": 49152},
     "1b": {"layers": 16, "width": 2048, "inner": 8192, "heads": (32, 8), "vocabulary": 128256},
+    "8b": {"layers": 32, "width": 4096, "inner": 14336, "heads": (32, 8), "vocabulary": 128256},
 }
 CACHE_SLOTS = 1024
 
@@ -26,18 +31,25 @@ class Workload:
     #: By label, what makes the arguments of each call that is timed.
     calls: dict[str, Callable[[], Call]]
     peers: tuple[str, ...]
-    #: For the first argument. Without them the model is compiled for its one call.
+    #: For the first argument, and any other of its shape. Without them, the one call's shapes.
     profiles: tuple[dict, ...] = ()
     #: Whether to time one of each call in turn as well.
     alternate: bool = False
+    dtype: torch.dtype = torch.float16
+    #: The calls that are at no profile's optimum. They are shown, but left out of the mean.
+    off_optimum: tuple[str, ...] = ()
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
-        with torch.device("cuda"):
-            return self.create().half().eval()
+        with torch.device(DEVICE):
+            return self.create().to(self.dtype).eval()
 
     def inputs(self, call: Call) -> list[Input | torch.Tensor]:
-        return [Input(profiles=self.profiles, dtype=call[0].dtype), *call[1:]]
+        varies = [bool(self.profiles) and x.shape == call[0].shape for x in call]
+        return [
+            Input(profiles=self.profiles, dtype=x.dtype) if is_ranged else x
+            for x, is_ranged in zip(call, varies, strict=True)
+        ]
 
 
 class FirstOutput(nn.Module):
@@ -62,7 +74,7 @@ def bert() -> nn.Module:
 
 
 def llama(
-    layers: int, width: int, inner: int, heads: tuple[int, int], vocabulary: int
+    layers: int, width: int, inner: int, heads: tuple[int, int], vocabulary: int, **more: Any
 ) -> nn.Module:
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
@@ -71,19 +83,19 @@ def llama(
         num_attention_heads=heads[0],
         num_key_value_heads=heads[1],
         vocab_size=vocabulary,
-        tie_word_embeddings=True,
+        **{"tie_word_embeddings": True} | more,
     )
     return transformers.LlamaForCausalLM(config)
 
 
-def floats(*shape: int) -> Callable[[], Call]:
-    return lambda: (torch.randn(shape, dtype=torch.float16, device="cuda"),)
+def floats(*shape: int, dtype: torch.dtype = torch.float16) -> Callable[[], Call]:
+    return lambda: (torch.randn(shape, dtype=dtype, device=DEVICE),)
 
 
 def tokens(*shape: int, start: int | None = None) -> Callable[[], Call]:
     def create() -> Call:
-        ids = torch.randint(1000, 30000, shape, device="cuda")
-        return (ids,) if start is None else (ids, torch.tensor(start, device="cuda"))
+        ids = torch.randint(1000, 30000, shape, device=DEVICE)
+        return (ids,) if start is None else (ids, torch.tensor(start, device=DEVICE))
 
     return create
 
