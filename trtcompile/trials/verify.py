@@ -12,7 +12,7 @@ from torch import fx
 
 from trtcompile.artifact.artifact import Artifact
 from trtcompile.compiler.job import Job
-from trtcompile.compiler.pipeline import lower
+from trtcompile.compiler.passes import lower
 from trtcompile.errors import Mismatch, TrtCompileWarning
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.profiles.input import CORNERS, profile_label
