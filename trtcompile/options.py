@@ -35,6 +35,7 @@ class Options:
     # Lowering
     precision: Literal[torch.float32, torch.float16, torch.bfloat16] | None = None  # type: ignore[valid-type]
     weight_dtype: Literal[torch.int8] | None = None  # type: ignore[valid-type]
+    truncate_double: bool = False
     # Building
     workspace_size: int | None = None
     optimization_level: int | None = None

@@ -154,6 +154,5 @@ def _spec(name: str, leaf: Any, num_profiles: int) -> InputSpec:
     if isinstance(leaf, InputSpec):
         return leaf
     declared = leaf if isinstance(leaf, Input) else Input(leaf.shape, dtype=leaf.dtype)
-    return InputSpec(
-        name, declared.dtype, declared.ranges * (1 if declared.profile_names else num_profiles)
-    )
+    ranges = declared.ranges * (1 if declared.profile_names else num_profiles)
+    return InputSpec(name, declared.dtype, ranges, declared.buckets)

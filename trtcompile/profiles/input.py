@@ -1,12 +1,13 @@
 """`Input`: the shapes that one argument of a model may take."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from trtcompile.errors import ProfileError
+from trtcompile.profiles.buckets import parse_buckets
 
 Shape = tuple[int, ...]
 
@@ -34,7 +35,7 @@ class Input:
     """Describes a tensor argument by a fixed shape, a range of shapes, or several profiles.
 
     Each profile is a dict with `min_shape`, `opt_shape` and `max_shape` (or just `shape`) and
-    an optional `name`.
+    an optional `name`. `buckets` maps axes to the sizes that calls are padded to, with `pad_value`.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class Input:
         max_shape: Sequence[int] | None = None,
         profiles: Sequence[Mapping[str, Any]] | None = None,
         dtype: torch.dtype = torch.float32,
+        buckets: Mapping[int, Iterable[int]] | None = None,
+        pad_value: float = 0,
     ) -> None:
         if not isinstance(dtype, torch.dtype):
             raise ProfileError(f"Input dtype must be a torch.dtype, not {dtype!r}.")
@@ -62,6 +65,9 @@ class Input:
             raise ProfileError(f"Input got both profiles and {', '.join(single)}. Give only one.")
         else:
             self.profile_names, self.ranges = _parse_profiles(profiles)
+        by_axis = zip(*self.ranges, strict=True)
+        limits = [(min(r.min for r in axis), max(r.max for r in axis)) for axis in by_axis]
+        self.buckets = parse_buckets(buckets, pad_value, dtype, limits)
 
     @property
     def profiles(self) -> list[dict[str, Any]] | None:
@@ -77,10 +83,12 @@ class Input:
         return isinstance(other, Input) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return hash((self.dtype, self.profile_names, self.ranges))
+        return hash((self.dtype, self.profile_names, self.ranges, self.buckets))
 
     def __repr__(self) -> str:
         fields = {"profiles": self.profiles} if self.profiles else _as_dict(self.ranges[0])
+        if self.buckets:
+            fields |= {"buckets": dict(self.buckets.axes), "pad_value": self.buckets.pad_value}
         return f"Input({', '.join(f'{k}={v}' for k, v in fields.items())}, dtype={self.dtype})"
 
 

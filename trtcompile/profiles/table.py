@@ -9,6 +9,7 @@ import torch
 
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.profiles import formula
+from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.input import Range, Shape, ShapeRange, profile_label
 
 #: In place of a profile index: take the first profile that fits.
@@ -21,6 +22,7 @@ class InputSpec(NamedTuple):
     name: str
     dtype: torch.dtype | None
     ranges: tuple[ShapeRange, ...]  # by profile
+    buckets: Buckets | None = None
 
 
 class Condition(NamedTuple):
