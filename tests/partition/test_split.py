@@ -157,7 +157,7 @@ def test_a_part_that_does_not_build_falls_back(_registry):
         x.net.layers("assertion", x.net.layer("shape", x) == 0, "never")
         return x
 
-    with pytest.warns(TrtCompileWarning, match=r"3 ops from aten.sin.default \(.*harness.py"):
-        check(broken, X, fallbacks=4)
+    with pytest.warns(TrtCompileWarning, match="repaired 1 fault"):
+        check(broken, X, engines=3, fallbacks=2)
     with pytest.raises(TrtCompileError, match="Building an engine for"):
         compile_model(torch.cos, X, require_full_compilation=True)
