@@ -12,7 +12,7 @@ from trtcompile import Input
 from trtcompile.frontend.dynamo.build import Build
 from trtcompile.frontend.dynamo.runner import Runner
 from trtcompile.runtime.engine import Engine
-from trtcompile.runtime.module import CompiledModule
+from trtcompile.runtime.variant import VariantRunner
 
 #: The profiles overlap at 8..16, so that a pin can be told from selection.
 ROWS = Input(
@@ -83,15 +83,15 @@ def watch(monkeypatch):
         profile = engine.executor().last_profile
         seen.runs.append([spec.ranges[profile] for spec in engine.profile_table.inputs])
 
-    def record_replay(module):
+    def record_replay(variant):
         """A replay of a whole call's CUDA graph does not pass through the engines."""
-        for engine in module.engines if module._graphs and not seen.runs else ():
+        for engine in variant.engines if variant.graphs and not seen.runs else ():
             record_run(engine)
 
     after(Runner, "__init__", lambda _: setattr(seen, "graphs", seen.graphs + 1))
     after(Build, "__init__", lambda build: seen.builds.append(weakref.ref(build.module)))
     after(Engine, "run", record_run)
-    after(CompiledModule, "_run_mixed", record_replay)
+    after(VariantRunner, "_run_mixed", record_replay)
     torch.compiler.reset()
     with torch.no_grad():
         yield seen

@@ -19,7 +19,7 @@ Verbosity = Literal["none", "layer_names_only", "detailed"]
 #: The options that no engine depends on, which `load` also takes.
 RUNTIME_OPTIONS = frozenset(
     {"runtime", "cuda_graphs", "max_cuda_graphs", "specialize_kernels", "auto_select_profiles"}
-    | {"cache", "cache_dir"}
+    | {"refuse_new_shapes", "cache", "cache_dir"}
 )
 
 
@@ -53,6 +53,7 @@ class Options:
     max_cuda_graphs: int = 64
     specialize_kernels: bool = True
     auto_select_profiles: bool = True
+    refuse_new_shapes: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -299,7 +299,11 @@ void define(nb::module_& module) {
 
   nb::class_<Workspace>(module, "Workspace")
       .def(nb::init<int>())
-      .def_prop_ro("device", &Workspace::device);
+      .def_prop_ro("device", &Workspace::device)
+      .def_prop_ro("bytes", [](const Workspace& self) {
+        WithoutGil released;
+        return self.bytes();
+      });
 
   struct Leases {
     Lease held;
@@ -311,19 +315,24 @@ void define(nb::module_& module) {
           "__init__",
           [](Executor* self, const nb::bytes& plan, const Workspace& workspace,
              const std::string& name, const ProfileTable& table, const std::vector<OutputRow>& rows,
-             size_t max_cuda_graphs, bool specialize_kernels, const nb::bytes& kernels,
-             std::vector<nb::object> new_outputs, nb::object new_bytes, nb::object guard_capture) {
+             const std::vector<std::vector<Sizes>>& fixed, size_t max_cuda_graphs,
+             bool specialize_kernels, const nb::bytes& kernels, std::vector<nb::object> new_outputs,
+             nb::object new_bytes, nb::object guard_capture) {
             EngineSpec spec{name, table, {}};
             for (const auto& [output, dtype, updates] : rows) {
               spec.outputs.push_back({output, static_cast<DType>(dtype), updates});
             }
-            const Options options{std::move(spec), max_cuda_graphs, specialize_kernels,
-                                  std::string_view(kernels.c_str(), kernels.size())};
+            Options options{std::move(spec), max_cuda_graphs, specialize_kernels,
+                            std::string_view(kernels.c_str(), kernels.size())};
+            for (const std::vector<Sizes>& shapes : fixed) {
+              std::vector<Shape>& added = options.fixed_shapes.emplace_back();
+              for (const Sizes& sizes : shapes) added.emplace_back(sizes.data(), sizes.size());
+            }
             new (self)
                 Executor(plan, workspace, options,
                          {std::move(new_outputs), std::move(new_bytes), std::move(guard_capture)});
           },
-          "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "max_cuda_graphs"_a,
+          "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "fixed"_a, "max_cuda_graphs"_a,
           "specialize_kernels"_a, "kernels"_a, "new_outputs"_a, "new_bytes"_a, "guard_capture"_a)
       .def("run", &Executor::run)
       .def("take_leases",
@@ -347,6 +356,7 @@ void define(nb::module_& module) {
            })
       .def_prop_ro("last_profile",
                    [](Executor& self) { return self.engine().active_profile_index(); })
+      .def_prop_ro("replays", [](Executor& self) { return self.engine().replays(); })
       .def_prop_rw(
           "nvtx_verbosity", [](Executor& self) { return self.engine().nvtx_verbosity(); },
           [](Executor& self, int verbosity) { self.engine().set_nvtx_verbosity(verbosity); });

@@ -31,9 +31,8 @@ struct Replay {
   std::vector<Staged> inputs, outputs;
 };
 
-/// What is remembered of one set of input shapes.
+/// What is remembered of a set of input shapes that repeats.
 struct Seen {
-  bool repeats = false;
   bool settled = false;  // a capture was tried, or ruled out
   std::optional<Replay> replay;
 };
@@ -56,6 +55,7 @@ class Engine::State {
         nvtx_verbosity(plan.engine().profiling_verbosity()),
         spec_(plan.spec()),
         use_graphs_(options.max_cuda_graphs > 0 && !plan.takes_shape_tensors()),
+        once_(options.max_cuda_graphs),
         seen_(options.max_cuda_graphs),
         in_place_(spec_.table.inputs().size()) {
     for (const OutputSpec& output : spec_.outputs) {
@@ -69,7 +69,7 @@ class Engine::State {
     size_t count;
     Caller& caller;
     Stream stream;
-    int profile;
+    int profile;  // the plan's
   };
 
   void run(const Call& call) {
@@ -82,7 +82,7 @@ class Engine::State {
                             "Compile it again, or do not capture it.");
       }
       // The caller replays this whenever it likes, so it cannot share our scratch.
-      void* scratch = call.caller.capture_scratch(plan.scratch_bytes());
+      void* scratch = call.caller.capture_scratch(plan.scratch_bytes(call.profile));
       check_address("the scratch of", spec_.name, scratch);
       enqueue(call, static_cast<std::byte*>(scratch), call.stream);
       leases[call.stream].insert(plan.context(call.profile, workspace->stream.get()).lease);
@@ -101,11 +101,12 @@ class Engine::State {
   const std::shared_ptr<Workspace::State> workspace;
   LoadedPlan plan;
   std::atomic<int> nvtx_verbosity, pin{kAuto}, last_profile{0};
+  std::atomic<size_t> replays{0};
   std::map<Stream, std::set<Lease>> leases;  // for the graphs that callers captured
 
  private:
   void launch(const Call& call) {
-    Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? &remember(call) : nullptr;
+    Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? remember(call) : nullptr;
     if (seen && seen->replay) return replay(call, *seen->replay);
 
     if (plan.is_due_for_renewal(call.profile)) {
@@ -114,13 +115,12 @@ class Engine::State {
       workspace->fence.synchronize();
       plan.renew(call.profile, workspace->stream.get());
     }
-    const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes());
+    const DeviceBuffer scratch = workspace->scratch(plan.scratch_bytes(call.profile));
     // On a default stream TensorRT would synchronize, so take a detour through our own.
     const Stream enqueue_stream =
         cuda::is_default(call.stream) ? workspace->stream.get() : call.stream;
     std::vector<Input> tensors = enqueue(call, scratch.data(), enqueue_stream);
-    if (!seen || !std::exchange(seen->repeats, true)) return;
-    if (seen->settled || !has_work(call, tensors)) return;
+    if (!seen || seen->settled || !has_work(call, tensors)) return;
     try {
       call.caller.guard_capture([&] {
         seen->settled = true;
@@ -131,14 +131,18 @@ class Engine::State {
     }
   }
 
-  Seen& remember(const Call& call) {
+  /// Null for a new shape. Those are kept apart, so that one that never repeats evicts no graph.
+  Seen* remember(const Call& call) {
     key_.assign(1, call.profile);
     for (size_t index = 0; index < call.count; ++index) {
       const Input& input = call.inputs[index];
       key_.insert(key_.end(), input.shape.begin(), input.shape.end());
       if (in_place_[index]) key_.push_back(reinterpret_cast<intptr_t>(input.data));
     }
-    return seen_[key_];
+    if (Seen* seen = seen_.find(key_)) return seen;
+    bool& is_first = once_[key_];
+    is_first = !is_first;  // so a shape whose graph was evicted starts afresh
+    return is_first ? nullptr : &seen_[key_];
   }
 
   void replay(const Call& call, const Replay& recorded) {
@@ -146,6 +150,7 @@ class Engine::State {
       cuda::copy(input.address, call.inputs[input.index].data, input.bytes, call.stream);
     }
     recorded.graph.launch(call.stream);
+    replays.fetch_add(1, std::memory_order_relaxed);
     // All that follows overlaps with the GPU's work.
     for (const Staged& output : recorded.outputs) {
       void* target = allocate(call, output.index, output.shape);
@@ -237,6 +242,7 @@ class Engine::State {
 
   const EngineSpec& spec_;
   const bool use_graphs_;
+  LruCache<std::vector<int64_t>, bool> once_;
   LruCache<std::vector<int64_t>, Seen> seen_;
   std::vector<int64_t> key_;    // kept between calls for its capacity
   std::vector<bool> in_place_;  // by input and then output: bound by address, not staged
@@ -275,7 +281,7 @@ int Engine::run(const Input* inputs, size_t count, Caller& caller, Stream stream
     }
   }
   state_->last_profile.store(profile, std::memory_order_relaxed);
-  state_->run({inputs, count, caller, stream, profile});
+  state_->run({inputs, count, caller, stream, state_->plan.plan_profile(profile, inputs)});
   return profile;
 }
 
@@ -304,6 +310,8 @@ bool Engine::auto_select_profiles() const { return state_->pin == kAuto; }
 void Engine::set_auto_select_profiles(bool enabled) {
   state_->pin = enabled ? kAuto : active_profile_index();
 }
+
+size_t Engine::replays() const { return state_->replays; }
 
 int Engine::nvtx_verbosity() const { return state_->nvtx_verbosity; }
 

@@ -14,17 +14,22 @@ class LruCache {
   /// The capacity is at least 1.
   explicit LruCache(size_t capacity) : capacity_(capacity) {}
 
-  /// The key's value, default-constructed if the key is new. A hit allocates nothing.
+  /// The key's value, which counts as a use, or null. It allocates nothing.
+  Value* find(const Key& key) {
+    const auto found = index_.find(key);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return &entries_.front().second;
+  }
+
+  /// The key's value, default-constructed if the key is new.
   Value& operator[](const Key& key) {
-    if (const auto found = index_.find(key); found != index_.end()) {
-      entries_.splice(entries_.begin(), entries_, found->second);
-    } else {
-      entries_.emplace_front(key, Value());
-      index_.emplace(key, entries_.begin());
-      if (entries_.size() > capacity_) {
-        index_.erase(entries_.back().first);
-        entries_.pop_back();
-      }
+    if (Value* found = find(key)) return *found;
+    entries_.emplace_front(key, Value());
+    index_.emplace(key, entries_.begin());
+    if (entries_.size() > capacity_) {
+      index_.erase(entries_.back().first);
+      entries_.pop_back();
     }
     return entries_.front().second;
   }

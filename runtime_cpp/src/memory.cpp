@@ -31,8 +31,21 @@ Workspace::Workspace(int device) {
 
 int Workspace::device() const { return state_->device; }
 
+size_t Workspace::bytes() const {
+  std::lock_guard lock(state_->mutex);
+  size_t total = 0;
+  for (const auto& [memory, size] : state_->made) total += memory.expired() ? 0 : size;
+  return total;
+}
+
+DeviceBuffer Workspace::State::allocate(size_t bytes) {
+  DeviceBuffer buffer(bytes, device);
+  made.emplace_back(buffer.memory_, bytes);
+  return buffer;
+}
+
 DeviceBuffer Workspace::State::scratch(size_t bytes) {
-  if (scratch_.size() < bytes) scratch_ = DeviceBuffer(bytes, device);
+  if (scratch_.size() < bytes) scratch_ = allocate(bytes);
   return scratch_;
 }
 
@@ -40,7 +53,7 @@ DeviceBuffer Workspace::State::staging(size_t bytes) {
   if (staging_.size() < bytes) {
     size_t rounded = kAlignment;
     while (rounded < bytes) rounded *= 2;
-    staging_ = DeviceBuffer(rounded, device);
+    staging_ = allocate(rounded);
   }
   return staging_;
 }

@@ -1,6 +1,7 @@
 // Reads a plan's bindings, and gives them shapes and addresses.
 #include "plan.h"
 
+#include <cstdio>
 #include <utility>
 
 #include "cuda.h"
@@ -10,7 +11,36 @@ namespace {
 
 using tensorrt::Binding;
 
+bool is_length(const Binding& input) {
+  return input.name.rfind("size:", 0) == 0 && input.rank == 2;
+}
+
+/// trtcompile names a network after the number of declared profiles, if fixed ones follow them.
+int declared_profiles(const tensorrt::Engine& engine) {
+  int count = 0;
+  const bool named = std::sscanf(engine.name().c_str(), "trtcompile: %9d declared", &count) == 1;
+  return named ? std::clamp(count, 1, engine.num_profiles()) : engine.num_profiles();
+}
+
+/// As a call gives them, so for an integer its values.
+ShapeRange read_range(const tensorrt::Engine& engine, const Binding& input, int profile) {
+  const ShapeRange range = engine.range(input, profile);
+  return is_length(input) ? ShapeRange{{range.min[0]}, {range.max[0]}} : range;
+}
+
+std::vector<std::vector<Shape>> read_fixed_shapes(const tensorrt::Engine& engine) {
+  std::vector<std::vector<Shape>> fixed;
+  for (int profile = declared_profiles(engine); profile < engine.num_profiles(); ++profile) {
+    std::vector<Shape>& shapes = fixed.emplace_back();
+    for (const Binding& binding : engine.bindings()) {
+      if (binding.is_input) shapes.push_back(read_range(engine, binding, profile).min);
+    }
+  }
+  return fixed;
+}
+
 EngineSpec read_spec(const tensorrt::Engine& engine) {
+  const int declared = declared_profiles(engine);
   std::vector<InputSpec> inputs;
   std::vector<OutputSpec> outputs;
   for (const Binding& binding : engine.bindings()) {
@@ -18,13 +48,10 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
       outputs.push_back({binding.name, binding.dtype, std::nullopt});
       continue;
     }
-    const bool as_length = binding.name.rfind("size:", 0) == 0 && binding.rank == 2;
-    inputs.push_back(
-        {binding.name, as_length || binding.on_host ? DType::kInteger : binding.dtype, {}});
-    for (int profile = 0; profile < engine.num_profiles(); ++profile) {
-      const ShapeRange range = engine.range(binding, profile);
-      inputs.back().ranges.push_back(as_length ? ShapeRange{{range.min[0]}, {range.max[0]}}
-                                               : range);
+    const bool is_integer = is_length(binding) || binding.on_host;
+    inputs.push_back({binding.name, is_integer ? DType::kInteger : binding.dtype, {}});
+    for (int profile = 0; profile < declared; ++profile) {
+      inputs.back().ranges.push_back(read_range(engine, binding, profile));
     }
   }
   for (OutputSpec& output : outputs) {
@@ -33,7 +60,7 @@ EngineSpec read_spec(const tensorrt::Engine& engine) {
       if (inputs[index].name == aliased) output.updates = index;
     }
   }
-  return {"the engine", ProfileTable(engine.num_profiles(), std::move(inputs)), std::move(outputs)};
+  return {"the engine", ProfileTable(declared, std::move(inputs)), std::move(outputs)};
 }
 
 /// An integer that is not a shape tensor enters as the length of an empty tensor of this shape.
@@ -82,9 +109,30 @@ std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Bi
 LoadedPlan::LoadedPlan(std::string_view plan, const Options& options)
     : engine_(plan, options.specialize_kernels, options.kernels),
       spec_(options.spec ? *options.spec : read_spec(engine_)),
+      fixed_(options.spec ? options.fixed_shapes : read_fixed_shapes(engine_)),
       bindings_(match_bindings(spec_, engine_.bindings())),
-      engine_scratch_bytes_(engine_.scratch_bytes()),
-      integers_(bindings_.size()) {}
+      integers_(bindings_.size()) {
+  const size_t expected = spec_.table.num_profiles() + fixed_.size();
+  if (expected > static_cast<size_t>(engine_.num_profiles())) {
+    throw TensorRTError("The plan of " + spec_.name + " has " +
+                        std::to_string(engine_.num_profiles()) + " profiles, not " +
+                        std::to_string(expected) + ". Use the plan that was built for it.");
+  }
+}
+
+int LoadedPlan::plan_profile(int declared, const Input* inputs) const {
+  const auto has_shape = [](const Shape& shape, const Input& input) {
+    return shape == input.shape;
+  };
+  for (size_t index = 0; index < fixed_.size(); ++index) {
+    const std::vector<Shape>& shapes = fixed_[index];
+    if (std::equal(shapes.begin(), shapes.end(), inputs, inputs + spec_.table.inputs().size(),
+                   has_shape)) {
+      return spec_.table.num_profiles() + static_cast<int>(index);
+    }
+  }
+  return declared;
+}
 
 bool LoadedPlan::takes_shape_tensors() const {
   return std::any_of(bindings_.begin(), bindings_.end(),
@@ -92,12 +140,12 @@ bool LoadedPlan::takes_shape_tensors() const {
 }
 
 // After TensorRT's own part comes a slot for each binding, for those that bring no memory.
-size_t LoadedPlan::scratch_bytes() const {
-  return aligned(engine_scratch_bytes_) + kAlignment * bindings_.size();
+size_t LoadedPlan::scratch_bytes(int profile) const {
+  return aligned(engine_.scratch_bytes(profile)) + kAlignment * bindings_.size();
 }
 
 Context LoadedPlan::create(int profile, Stream stream) const {
-  Context created(engine_.create_context());
+  Context created(engine_.create_context(), engine_.scratch_bytes(profile));
   created.handle.set_profile(profile, stream);
   cuda::synchronize(stream);  // setting a profile may queue copies, which every stream must see
   return created;
@@ -144,11 +192,11 @@ std::vector<Shape> LoadedPlan::set_shapes(Context& context, const Input* inputs)
 
 void LoadedPlan::enqueue(Context& context, const std::vector<Input>& tensors, std::byte* scratch,
                          Stream stream) {
-  context.handle.set_scratch(scratch, engine_scratch_bytes_);
+  context.handle.set_scratch(scratch, context.scratch_bytes);
   for (size_t index = 0; index < bindings_.size(); ++index) {
     if (bindings_[index].on_host) continue;
     const auto& [data, shape, dtype] = tensors[index];
-    std::byte* slot = scratch + aligned(engine_scratch_bytes_) + kAlignment * index;
+    std::byte* slot = scratch + aligned(context.scratch_bytes) + kAlignment * index;
     context.handle.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
   }
   context.handle.enqueue(spec_.name, stream);

@@ -13,9 +13,11 @@ namespace trtcompile {
 inline constexpr int kMaxShapeChanges = 512;
 
 struct Context {
-  explicit Context(tensorrt::Context handle) : handle(std::move(handle)) {}
+  Context(tensorrt::Context handle, size_t scratch_bytes)
+      : handle(std::move(handle)), scratch_bytes(scratch_bytes) {}
 
   tensorrt::Context handle;
+  size_t scratch_bytes;  // TensorRT's own part
   /// Held beside each CUDA graph, to keep the context that it was captured from.
   Lease lease = std::make_shared<char>();
   std::vector<int64_t> sizes;  // of the latest inputs
@@ -23,13 +25,16 @@ struct Context {
 };
 
 /// Binds and enqueues. The caller makes the device current, and makes one call at a time.
+/// A `profile` here is one of the plan's, as plan_profile() gives it.
 class LoadedPlan {
  public:
   LoadedPlan(std::string_view plan, const Options& options);
 
   const tensorrt::Engine& engine() const { return engine_; }
   const EngineSpec& spec() const { return spec_; }
-  size_t scratch_bytes() const;
+  /// TensorRT's profile for inputs that fit this declared one.
+  int plan_profile(int declared, const Input* inputs) const;
+  size_t scratch_bytes(int profile) const;
   /// TensorRT-RTX 1.6 copies a shape tensor to device memory that it soon frees. A CUDA graph would
   /// go on writing there, over whatever took its place.
   bool takes_shape_tensors() const;
@@ -54,9 +59,9 @@ class LoadedPlan {
 
   tensorrt::Engine engine_;
   EngineSpec spec_;
+  std::vector<std::vector<Shape>> fixed_;
   std::vector<tensorrt::Binding> bindings_;  // the spec's inputs and then its outputs
-  size_t engine_scratch_bytes_;
-  std::vector<int64_t> integers_;  // by binding, the memory of a shape tensor
+  std::vector<int64_t> integers_;            // by binding, the memory of a shape tensor
   std::map<int, Context> contexts_;
   std::list<Context> retired_;
 };

@@ -43,6 +43,7 @@ namespace runtime {
 constexpr Method<3, Object*(const void*, size_t)> deserialize;
 }
 namespace engine {
+constexpr Method<7, Name()> name;
 constexpr Method<8, int32_t()> num_profiles;
 constexpr Method<13, int32_t()> profiling_verbosity;
 constexpr Method<15, Dims(Name)> shape;
@@ -52,7 +53,7 @@ constexpr Method<19, int32_t(Name)> io_mode;
 constexpr Method<25, Dims(Name, int32_t, int32_t)> profile_shape;
 constexpr Method<26, int32_t()> num_bindings;
 constexpr Method<27, Name(int32_t)> binding_name;
-constexpr Method<44, int64_t()> scratch_bytes;
+constexpr Method<45, int64_t(int32_t)> scratch_bytes;
 constexpr Method<46, const int64_t*(Name, int32_t, int32_t)> profile_values;
 constexpr Method<47, Object*(Object*)> create_context;
 constexpr Method<48, Object*()> create_config;
@@ -227,11 +228,16 @@ Engine::Engine(std::string_view plan, bool specialize_kernels, std::string_view 
   });
 }
 
+std::string Engine::name() const {
+  const Name name = engine::name(engine_);
+  return name ? name : "";
+}
+
 int Engine::num_profiles() const { return engine::num_profiles(engine_); }
 
 int Engine::profiling_verbosity() const { return engine::profiling_verbosity(engine_); }
 
-size_t Engine::scratch_bytes() const { return engine::scratch_bytes(engine_); }
+size_t Engine::scratch_bytes(int profile) const { return engine::scratch_bytes(engine_, profile); }
 
 std::vector<Binding> Engine::bindings() const {
   std::vector<Binding> found;

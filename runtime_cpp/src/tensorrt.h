@@ -53,9 +53,11 @@ class Engine {
  public:
   Engine(std::string_view plan, bool specialize_kernels, std::string_view kernels);
 
+  /// That of the network that it was built from.
+  std::string name() const;
   int num_profiles() const;
   int profiling_verbosity() const;
-  size_t scratch_bytes() const;
+  size_t scratch_bytes(int profile) const;
   std::vector<Binding> bindings() const;
   /// The shapes that a profile allows of an input, or the values if it is on the host.
   ShapeRange range(const Binding& input, int profile) const;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <mutex>
+#include <utility>
+#include <vector>
 
 #include "cuda.h"
 #include "trtcompile/memory.h"
@@ -23,8 +25,12 @@ struct Workspace::State {
   std::mutex mutex;
   cuda::Fence fence;
   const cuda::Handle stream;
+  /// Each buffer that it has made, and its size.
+  std::vector<std::pair<std::weak_ptr<void>, size_t>> made;
 
  private:
+  DeviceBuffer allocate(size_t bytes);
+
   DeviceBuffer scratch_, staging_;
 };
 

@@ -125,9 +125,10 @@ void Context::enqueue(const std::string&, Stream stream) {
 }
 
 Engine::Engine(std::string_view, bool, std::string_view) {}
-int Engine::num_profiles() const { return 2; }
+std::string Engine::name() const { return host_device::network_name; }
+int Engine::num_profiles() const { return host_device::num_profiles; }
 int Engine::profiling_verbosity() const { return 0; }
-size_t Engine::scratch_bytes() const { return 1000; }
+size_t Engine::scratch_bytes(int profile) const { return profile == 1 ? 100000 : 1000; }
 std::string Engine::kernels() const { return "kernels"; }
 void Engine::add_kernels(std::string_view) const {}
 Context Engine::create_context() const {
@@ -145,6 +146,8 @@ std::vector<Binding> Engine::bindings() const {
 }
 
 ShapeRange Engine::range(const Binding& input, int profile) const {
+  if (profile == 2 && input.name == "x") return {{3}, {3}};
+  if (profile == 2 && input.name == "size:0") return {{2, 0}, {2, 0}};
   if (input.name == "x") return profile == 0 ? ShapeRange{{0}, {4}} : ShapeRange{{2}, {64}};
   if (input.name == "size:0") return {{1, 0}, {9, 0}};
   return {{1}, {input.name == "n" ? 9 : 1}};

@@ -19,6 +19,9 @@ std::string take_trace();
 inline bool refuse_captures = false;
 /// Whether engines loaded from now on take n as a shape tensor.
 inline bool shape_tensors = false;
+/// With 3, the last profile is fixed at 3 elements and n = 2.
+inline int num_profiles = 2;
+inline std::string network_name;
 inline int live_contexts = 0;
 
 }  // namespace host_device

@@ -99,29 +99,77 @@ void graphs_are_bounded() {
   CHECK(plain_client.trace(1) == "enqueue");
 }
 
+void a_shape_seen_once_evicts_no_graph() {
+  Engine engine("", Workspace(), with_graphs(2));
+  Client client(engine);
+  for (int size : {1, 2}) client.warm_up(size);
+  for (int size = 3; size < 64; ++size) client.run(size);
+  CHECK(client.trace(1) == "launch" && client.trace(2) == "launch" && engine.replays() == 2);
+}
+
+void a_fixed_profile_serves_its_shape_and_is_not_counted() {
+  num_profiles = 3;
+  CHECK(Engine("").num_optimization_profiles() == 3);  // a plan from elsewhere
+  network_name = "trtcompile: 2 declared profiles";
+  Engine engine("");
+  Client client(engine);
+  CHECK(engine.num_optimization_profiles() == 2);
+  CHECK(client.trace(3) == "wait context2 enqueue" && engine.active_profile_index() == 0);
+  CHECK(client.trace(3, 5) == "context0 enqueue");
+  CHECK(client.run(3, 2, kSide, 1) == 1 && client.trace(3) == "launch");
+  CHECK_THROWS(ProfileError, "There is no profile 2", engine.set_active_profile(2));
+
+  Options options;
+  options.spec = engine.spec();
+  options.fixed_shapes = {{{3}, {2}, {1}}};
+  num_profiles = 2;
+  network_name = "";
+  CHECK_THROWS(TensorRTError, "has 2 profiles, not 3", Engine("", Workspace(), options));
+}
+
+void scratch_is_sized_for_the_profile() {
+  Engine engine("");
+  Client client(engine);
+  client.run(3, 2, kCapturing);
+  CHECK(client.scratch.size() < 10000);
+  client.run(30, 2, kCapturing);
+  CHECK(client.scratch.size() > 100000);
+
+  const Workspace workspace;
+  Engine other("", workspace);
+  Client caller(other);
+  caller.warm_up(3);
+  const size_t small = workspace.bytes();
+  caller.run(30);  // the graph of 3 keeps its own scratch
+  CHECK(small > 1000 && small < 10000 && workspace.bytes() > small + 100000);
+}
+
 void a_replaced_context_is_freed_once_no_graph_needs_it() {
   Engine engine("", Workspace(), with_graphs(2));
   Client client(engine);
+  int calls = 0;
   const auto change_shapes = [&](const auto& between) {
     for (int change = 0; change < 2 * kMaxShapeChanges; ++change) {
-      client.run(10 + change % 3);
+      client.run(10 + calls++ % 3);  // too far apart to be remembered
       between();
     }
   };
   client.warm_up(5);
   change_shapes([&] { CHECK(client.trace(5) == "launch"); });
   CHECK(live_contexts == 2);
+  for (int size : {6, 7}) client.warm_up(size);  // which evict the graph of 5
+  for (int size : {1, 2}) client.warm_up(size);  // and then each other's, from another context
   change_shapes([] {});
-  CHECK(live_contexts == 1);
+  CHECK(live_contexts == 2);  // one for each profile
 
   client.run(5, 2, kCapturing);
   change_shapes([] {});
   Lease lease = engine.take_leases(kCapturing);
   change_shapes([] {});
-  CHECK(live_contexts == 2);
+  CHECK(live_contexts == 3);
   lease.reset();
   change_shapes([] {});
-  CHECK(live_contexts == 1);
+  CHECK(live_contexts == 2);
 }
 
 void one_shape_replaces_no_context() {
@@ -226,6 +274,9 @@ void threads_share_an_engine() {
 int main() {
   a_repeated_shape_is_replayed();
   graphs_are_bounded();
+  a_shape_seen_once_evicts_no_graph();
+  a_fixed_profile_serves_its_shape_and_is_not_counted();
+  scratch_is_sized_for_the_profile();
   a_capture_that_the_caller_declines_is_offered_again();
   a_replaced_context_is_freed_once_no_graph_needs_it();
   one_shape_replaces_no_context();

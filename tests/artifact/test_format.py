@@ -279,9 +279,9 @@ def test_later_optional_fields_are_ignored(path):
 
 def test_foreign_and_newer_files(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(container, "FORMAT", 2)
+        patch.setattr(container, "FORMAT", 3)
         container.Packed("model", "anything").write(path)
-    with pytest.raises(TrtCompileError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(TrtCompileError, match=r"has format 3.*Upgrade"):
         load(path)
     torch.save(torch.ones(1), path)
     with pytest.raises(TrtCompileError, match="not saved by trtcompile"):

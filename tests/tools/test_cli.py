@@ -59,7 +59,9 @@ def test_build(folder):
     assert (len(module.engines), module.report.fallback_ops) == (1, ["aten.lgamma.default"])
     call, shapes = timing._sample_call(module, 1, "max")
     assert shapes == {"x": [16, 3], "extra['bias']": [3]}
-    assert module._select(module.artifact.signature.flatten((), call), -1) == 1
+    assert (
+        module.route(module.artifact.signature.flatten((), call), -1).destination.call.profile == 1
+    )
     if DEVICE.type == "cuda":
         assert module.engines[0].artifact.kernels
         torch.testing.assert_close(module(**call), Model()(**call), rtol=1e-4, atol=1e-4)
@@ -130,7 +132,7 @@ def test_doctor(run):
         ("build model.pt2 -o x --profile a x=3", "rank 2"),
         ("build model.pt2 -o x --option cach=false", "Did you mean 'cache'"),
         ("build model.pt2 -o x --option cache", "NAME=VALUE"),
-        ("build model.pt2 -o x --compute-capability 1.0", "holds '1.0'"),
+        ("build model.pt2 -o x --profile a x=2,3 --compute-capability 1.0", "holds '1.0'"),
         ("build model.pt2 -o x --import absent_module", "Cannot import absent_module"),
         ("inspect model.pt2", "not saved by trtcompile"),
         ("inspect absent.trtc", "No such file"),

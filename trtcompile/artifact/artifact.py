@@ -1,7 +1,8 @@
 """`Artifact`: what the compiler returns, a saved file holds, and a compiled module runs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from trtcompile.artifact.bindings import EngineSpec
 from trtcompile.artifact.checks import Check
 from trtcompile.artifact.choices import Choices
+from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.program import Program
 from trtcompile.artifact.report import Report
 from trtcompile.artifact.signature import Signature
 from trtcompile.options import Options
-from trtcompile.profiles.table import ProfileTable
+from trtcompile.profiles.table import ProfileTable, Shapes
 from trtcompile.target.selection import Library
 
 #: Maps a network's inputs, by name, to its outputs.
@@ -32,6 +34,24 @@ class EngineArtifact:
     checks: tuple[Check, ...] = field(default=(), repr=False)
     #: The GPU and driver on which it last matched PyTorch, if any.
     checked_on: str = ""
+    #: Reads the plan again from a file, so that it need not stay in memory once it is on a GPU.
+    reread: Callable[[], bytes] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One program with its engines, and the calls that it serves. Most models have one."""
+
+    #: The declared profile behind each profile of `table`, and so of the engines.
+    profiles: tuple[int, ...]
+    #: Its ranges and conditions may be narrower than the declared ones.
+    table: ProfileTable
+    program: Program
+    #: In execution order.
+    engines: tuple[EngineArtifact, ...]
+    #: The buckets, or else the optima: what `warmup()` prepares.
+    prepared: tuple[Shapes, ...]
+    cuts: tuple[Cut, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,11 +60,10 @@ class Artifact:
 
     signature: Signature
     table: ProfileTable
-    program: Program
-    #: In execution order.
-    engines: tuple[EngineArtifact, ...]
-    #: The values of the buffers that `program.state` names.
-    state: tuple[torch.Tensor, ...]
+    #: A call goes to the first that takes it.
+    variants: tuple[Variant, ...]
+    #: The buffers that calls change, by the names that the programs have for them.
+    state: Mapping[str, torch.Tensor]
     #: Where the tensors are, and where calls pass theirs.
     device: torch.device
     library: Library
@@ -52,7 +71,28 @@ class Artifact:
     choices: Choices
     report: Report
 
+    @property
+    def engines(self) -> tuple[EngineArtifact, ...]:
+        return tuple(engine for variant in self.variants for engine in variant.engines)
+
+    @property
+    def program(self) -> Program:
+        """That of the last variant, which in most models is the only one."""
+        return self.variants[-1].program
+
+    def with_engines(self, engines: Iterable[EngineArtifact]) -> "Artifact":
+        """With these in place of `engines`."""
+        remaining = iter(engines)
+        variants = (
+            dataclasses.replace(x, engines=tuple(itertools.islice(remaining, len(x.engines))))
+            for x in self.variants
+        )
+        return dataclasses.replace(self, variants=tuple(variants))
+
     def to(self, device: torch.device) -> "Artifact":
-        program = self.program.moved(self.device, device)
-        state = tuple(x.to(device) for x in self.state)
-        return dataclasses.replace(self, program=program, state=state, device=device)
+        variants = tuple(
+            dataclasses.replace(x, program=x.program.moved(self.device, device))
+            for x in self.variants
+        )
+        state = {name: x.to(device) for name, x in self.state.items()}
+        return dataclasses.replace(self, variants=variants, state=state, device=device)

@@ -1,11 +1,14 @@
 """The inputs and outputs of a plan."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from trtcompile.profiles.table import InputSpec, ProfileTable
+from trtcompile.profiles.input import Shape
+from trtcompile.profiles.table import InputSpec, ProfileTable, Shapes
 
 
 class OutputSpec(NamedTuple):
@@ -22,6 +25,21 @@ class EngineSpec:
     name: str
     table: ProfileTable
     outputs: tuple[OutputSpec, ...]
+    #: The inputs' shapes in each of the plan's further profiles, which follow the declared ones.
+    #: TensorRT gives its best kernels only to a profile of one shape.
+    fixed: tuple[tuple[Shape, ...], ...] = ()
+
+    def plan_profile(self, declared: int, shapes: Sequence[Shape]) -> int:
+        """TensorRT's profile for shapes that fit this declared one."""
+        return self._fixed_profiles.get(tuple(shapes), declared)
+
+    def if_fixed(self, declared: int, shapes: Sequence[Shape]) -> Shapes | None:
+        """This call, if it has a profile to itself."""
+        return Shapes(declared, tuple(shapes)) if tuple(shapes) in self._fixed_profiles else None
+
+    @functools.cached_property
+    def _fixed_profiles(self) -> dict[tuple[Shape, ...], int]:
+        return {shapes: i for i, shapes in enumerate(self.fixed, len(self.table.names))}
 
 
 def int_input_shape(spec: InputSpec, value: int) -> tuple[int, int]:

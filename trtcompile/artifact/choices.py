@@ -9,6 +9,7 @@ from trtcompile.errors import TrtCompileError
 #: Each decision that the compiler makes, and the names of its forms. The first is the plainest.
 FORMS = {
     "fusion": ("allowed", "barrier"),
+    "optimum": ("ranged", "fixed"),
     "projections": ("apart", "joined"),
     "matmul.batch": ("whole", "chunks"),
     "linear.rank": ("batched", "flattened"),

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from trtcompile.artifact import ops  # noqa: F401  (registers operators that a program may call)
-from trtcompile.torch_internals import OperatorBase
+from trtcompile.torch_internals import OperatorBase, OpOverload, schema
 
 
 class Runnable(Protocol):
@@ -30,6 +30,8 @@ class Program:
     mutated_inputs: tuple[int, ...]
     #: Whether a CUDA graph of a whole call would do what the call does.
     capturable: bool
+    #: Whether Inductor is to compile the ops between the engines. It needs fixed shapes.
+    uses_inductor: bool = False
 
     def run(self, engines: Sequence[Runnable], profile: int, values: Sequence[Any]) -> list[Any]:
         """`values` are the flat inputs, and then the state."""
@@ -41,6 +43,13 @@ class Program:
         nodes = self.code.graph.nodes
         has_operators = any(isinstance(node.target, OperatorBase) for node in nodes)
         return sum(engine_called(node) is not None for node in nodes) == 1 and not has_operators
+
+    @property
+    def takes_any_values(self) -> bool:
+        """Whether made-up inputs are safe: no PyTorch op would stop the GPU for a bad index."""
+        called = (x.target for x in self.code.graph.nodes if isinstance(x.target, OpOverload))
+        names = {argument.name for op in called for argument in schema(op).arguments}
+        return self.capturable and not names & {"index", "indices", "offsets", "target", "sorter"}
 
     def moved(self, source: torch.device, target: torch.device) -> "Program":
         """With the constants and the `device` arguments that are on `source` on `target`."""

@@ -37,6 +37,19 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What was timed at the optimum of one profile."""
+
+    profile: str
+    #: For each candidate its description, and its microseconds or else why it has none.
+    candidates: tuple[tuple[str, float | str], ...]
+    #: The index of the one that serves this optimum.
+    kept: int
+    #: How much of that one's time is spent in engines.
+    tensorrt_share: float
+
+
+@dataclass(frozen=True)
 class EngineSummary:
     name: str
     num_ops: int
@@ -44,6 +57,8 @@ class EngineSummary:
     table: ProfileTable
     #: As in `EngineArtifact`. A compiled module fills it in.
     checked_on: str = ""
+    #: How many fixed profiles follow the declared ones in the plan.
+    num_fixed: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,9 @@ class Report:
     #: The library, the GPUs and the precision that the engines were built for, in words.
     target: str = ""
     repairs: tuple[Repair, ...] = ()
+    #: Why the model has more than one program, if it has.
+    variants: tuple[str, ...] = ()
+    tunings: tuple[Tuning, ...] = ()
     runtime: str = ""
     runtime_reason: str = ""
 
@@ -72,6 +90,8 @@ class Report:
             "engines": list(map(_engine_json, self.engines)),
             "fallbacks": list(map(dataclasses.asdict, self.fallbacks)),
             "repairs": list(map(dataclasses.asdict, self.repairs)),
+            "variants": self.variants,
+            "tuning": list(map(_tuning_json, self.tunings)),
         }
         return json.dumps(document, indent=2)
 
@@ -87,12 +107,13 @@ class Report:
             tables.append(table := new_table("in PyTorch", "calls", "reason", "source"))
             for fallback, count in collections.Counter(self.fallbacks).items():
                 table.add_row(fallback.op, str(count), fallback.reason, fallback.source)
+        tables += map(_tuning_table, self.tunings)
         checks = [
             f"{engine.name} matched PyTorch on {engine.checked_on}."
             for engine in self.engines
             if engine.checked_on
         ]
-        return render(summary, *checks, *map(str, self.repairs), *tables)
+        return render(summary, *checks, *map(str, self.repairs), *self.variants, *tables)
 
 
 def new_table(*columns: str) -> Table:
@@ -113,11 +134,29 @@ def render(*parts: str | Table) -> str:
 
 def _engine_table(engine: EngineSummary) -> Table:
     size = "not built" if engine.plan_bytes is None else f"{engine.plan_bytes / 1e6:.1f} MB"
+    size += f", {engine.num_fixed} fixed shape(s)" if engine.num_fixed else ""
     profiles = [f"{i} {name or ''}" for i, name in enumerate(engine.table.names)]
     table = new_table(f"{engine.name}: {engine.num_ops} ops, {size}", "type", *profiles)
     for spec in engine.table.inputs:
         table.add_row(spec.name, _type(spec), *(_shapes(spec, axes) for axes in spec.ranges))
     return table
+
+
+def _tuning_table(tuning: Tuning) -> Table:
+    table = new_table(f"tried for {tuning.profile}", "µs", "")
+    for index, (description, result) in enumerate(tuning.candidates):
+        kept = f"kept: {tuning.tensorrt_share:.0%} of it in TensorRT" * (index == tuning.kept)
+        cells = ("", result) if isinstance(result, str) else (f"{result:.0f}", kept)
+        table.add_row(description, *cells)
+    return table
+
+
+def _tuning_json(tuning: Tuning) -> dict[str, Any]:
+    candidates = [
+        {"description": description, "problem" if isinstance(result, str) else "us": result}
+        for description, result in tuning.candidates
+    ]
+    return dataclasses.asdict(tuning) | {"candidates": candidates}
 
 
 def _shapes(spec: InputSpec, axes: ShapeRange) -> str:
@@ -140,5 +179,5 @@ def _engine_json(engine: EngineSummary) -> dict[str, Any]:
         for spec in engine.table.inputs
     ]
     about: dict[str, Any] = {"num_ops": engine.num_ops, "plan_bytes": engine.plan_bytes}
-    about |= {"checked_on": engine.checked_on or None}
+    about |= {"checked_on": engine.checked_on or None, "fixed_shapes": engine.num_fixed}
     return {"name": engine.name, **about, "profiles": engine.table.names, "inputs": inputs}

@@ -6,12 +6,12 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-from trtcompile.artifact.bindings import int_input_shape
+from trtcompile.artifact.bindings import EngineSpec, int_input_shape
 from trtcompile.cache.store import Cache, gpu_name, key
 from trtcompile.errors import TensorRTError
 from trtcompile.network.recipe import Definition
 from trtcompile.options import Verbosity
-from trtcompile.profiles.table import ProfileTable
+from trtcompile.profiles.input import CORNERS
 from trtcompile.target.library import checked, library, named_gpus, trt
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _LARGE_BYTES = 256 << 20
 class Settings:
     """All that the builder is given beside the network."""
 
-    table: ProfileTable
+    spec: EngineSpec
     compute_capabilities: tuple[str, ...]
     allows_tf32: bool
     workspace_size: int | None
@@ -109,10 +109,15 @@ def _configure(definition: Definition, settings: Settings) -> Any:
         for index, name in enumerate(settings.compute_capabilities):
             if not config.set_compute_capability(named_gpus()[name], index):
                 raise TensorRTError(f"TensorRT refused the compute capability {name}.")
-    for index in range(len(settings.table.names)):
+    table, fixed = settings.spec.table, settings.spec.fixed
+    if fixed:  # by which the C++ runtime tells the declared profiles of a bare plan
+        definition.network.name = f"trtcompile: {len(table.names)} declared profiles"
+    declared: list[Any] = [
+        [table.corner(i, which) for which in CORNERS] for i in range(len(table.names))
+    ]
+    for by_corner in (*declared, *([shapes] * 3 for shapes in fixed)):
         profile = definition.builder.create_optimization_profile()
-        for spec in settings.table.inputs:
-            corners = [[axis[corner] for axis in spec.ranges[index]] for corner in range(3)]
+        for spec, *corners in zip(table.inputs, *by_corner, strict=True):
             if spec.dtype:
                 profile.set_shape(spec.name, *corners)
             elif len(definition.tensors[spec.name].shape):

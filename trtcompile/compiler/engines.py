@@ -1,5 +1,6 @@
 """Makes a network of a stage and an engine of that, with errors that point at the user's line."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -11,7 +12,7 @@ from trtcompile import __version__
 from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.artifact.bindings import EngineSpec
 from trtcompile.artifact.choices import Choices
-from trtcompile.artifact.format.container import tensor_bytes
+from trtcompile.artifact.format.container import rereader, tensor_bytes
 from trtcompile.cache.store import Cache, gpu_name, key
 from trtcompile.compiler.builder import Settings
 from trtcompile.compiler.job import Job
@@ -22,8 +23,12 @@ from trtcompile.graph import origins
 from trtcompile.network.network import Network
 from trtcompile.network.recipe import AddLayer
 from trtcompile.partition.split import Stage
+from trtcompile.profiles.input import Shape
+from trtcompile.profiles.points import shape_at
+from trtcompile.profiles.symbols import Point, evaluate
 from trtcompile.reference.evaluator import Evaluator
 from trtcompile.target.library import checked
+from trtcompile.target.quirks import Quirk
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +39,10 @@ class Draft:
     def __init__(self, job: Job, choices: Choices, stage: Stage, name: str) -> None:
         self.job, self.stage, self.name = job, stage, name
         self.net = net = Network(job.symbols, job.target, choices)
+        self._inputs = inputs = stage.inputs
         verbosity = job.options.profiling_verbosity
         with checked("define the network"):
-            values = declare(net, inputs := stage.inputs)
+            values = declare(net, inputs)
             for node in stage.calls:
                 try:
                     translate(net, node, values, stage.expansions, verbosity)
@@ -47,7 +53,8 @@ class Draft:
                 updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
                 with net.converting(origin(node, verbosity)):
                     net.output(node.name, values[node], updates)
-        self._settings = _settings(job, net)
+        self.spec = EngineSpec(name, net.table, tuple(net.outputs), self._fixed_shapes(choices))
+        self._settings = _settings(job, net, dataclasses.replace(self.spec, name=""))
 
     @functools.cached_property
     def key(self) -> str | None:
@@ -73,8 +80,26 @@ class Draft:
             raise
         if self.job.runs_on_reference:
             evaluator = Evaluator(net.recorder.definition.network, net.recorder.weights_by_layer())
-        spec = EngineSpec(self.name, net.table, tuple(net.outputs))
-        return EngineArtifact(spec, plan, evaluate=evaluator)
+        cache = Cache.of(self.job.options)
+        reread = rereader(cache.folder / self.key, plan) if cache and self.key else None
+        return EngineArtifact(self.spec, plan, evaluate=evaluator, reread=reread)
+
+    def shapes_at(self, point: Point) -> tuple[Shape, ...]:
+        """Of the engine's inputs."""
+        tensors = (shape_at(node.meta["val"], self.job.symbols, point) for node in self._inputs)
+        return (*tensors, *((evaluate(size, point),) for size in self.net.size_inputs))
+
+    def _fixed_shapes(self, choices: Choices) -> tuple[tuple[Shape, ...], ...]:
+        job, table = self.job, self.net.table
+        pays = job.target.has(Quirk.SLOW_RANGED_PROFILES)
+        if not job.table.has_buckets and not choices.takes("optimum", "fixed", pays):
+            return ()
+        wanted = (
+            self.shapes_at(point)
+            for profile, point in job.fixed_points
+            if table.corner(profile, "min") != table.corner(profile, "max")
+        )
+        return tuple(dict.fromkeys(wanted))
 
     def _cached_plan(self) -> bytes:
         cache = Cache.of(self.job.options)
@@ -91,7 +116,7 @@ class Draft:
         return plan
 
 
-def _settings(job: Job, net: Network) -> Settings:
+def _settings(job: Job, net: Network, spec: EngineSpec) -> Settings:
     """TensorRT has one TF32 switch, where torch has one for matmuls and one for convolutions."""
     network, precision = net.recorder.definition.network, job.target.precision
     kinds = {network.get_layer(i).type.name for i in range(network.num_layers)}
@@ -101,7 +126,7 @@ def _settings(job: Job, net: Network) -> Settings:
     if kinds & {"CONVOLUTION", "DECONVOLUTION"}:
         tf32.append(precision.tf32_convolution)
     return Settings(
-        net.table,
+        spec,
         job.target.compute_capabilities,
         allows_tf32=bool(tf32) and all(tf32),
         workspace_size=job.options.workspace_size,

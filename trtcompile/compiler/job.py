@@ -1,5 +1,6 @@
 """`Job`: all that the compiler is given, except for the choices that it may try in turn."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ from torch import fx
 
 from trtcompile.artifact.signature import Signature
 from trtcompile.options import Options
-from trtcompile.profiles.symbols import Symbols
+from trtcompile.profiles import points
+from trtcompile.profiles.symbols import Point, Symbols
 from trtcompile.profiles.table import ProfileTable
 from trtcompile.target.target import Target
 
@@ -29,3 +31,14 @@ class Job:
     @property
     def runs_on_reference(self) -> bool:
         return self.device.type == "cpu" or self.options.runtime == "reference"
+
+    @functools.cached_property
+    def ladders(self) -> list[points.Ladders]:
+        """By profile, the buckets of each symbol that has any."""
+        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
+        return points.ladders(self.table, self.symbols, traced)
+
+    @functools.cached_property
+    def fixed_points(self) -> list[tuple[int, Point]]:
+        """Each profile with each of its buckets, or else with its optimum."""
+        return points.fixed_points(self.table, self.symbols, self.ladders)

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import fx
 
-from trtcompile.artifact.artifact import Artifact, EngineArtifact
+from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.choices import Choices
+from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.report import EngineSummary, Fallback, Report
 from trtcompile.compiler.dump import Dump
 from trtcompile.compiler.engines import Draft
@@ -18,6 +21,8 @@ from trtcompile.graph import origins
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage, split
 from trtcompile.partition.support import Support
+from trtcompile.profiles.symbols import SYMBOLIC
+from trtcompile.profiles.table import Shapes
 
 
 class StageFailure(TrtCompileError):
@@ -50,7 +55,8 @@ def compile_graph(
             except TrtCompileError as error:
                 raise StageFailure(stage, draft) from error
             size = len(engine.plan) if engine else None
-            summaries.append(EngineSummary(name, len(stage.ops), size, draft.net.table))
+            table, fixed = draft.spec.table, len(draft.spec.fixed)
+            summaries.append(EngineSummary(name, len(stage.ops), size, table, num_fixed=fixed))
         if draft and engine:
             engines.append(engine)
             writer.run_in_engine(stage, draft.net.size_inputs)
@@ -59,12 +65,13 @@ def compile_graph(
     program, state = writer.finish()
     report = Report(tuple(summaries), _fallbacks(graph, reasons), str(job.target))
     dump.report(report)
+    prepared = tuple(Shapes(i, tuple(job.symbols.shapes(point))) for i, point in job.fixed_points)
+    profiles = tuple(range(len(job.table.names)))
     return Artifact(
         job.signature,
         job.table,
-        program,
-        tuple(engines),
-        state,
+        (Variant(profiles, job.table, program, tuple(engines), prepared, cuts(job)),),
+        dict(zip(program.state, state, strict=True)),
         job.device,
         job.target.library,
         options,
@@ -91,6 +98,20 @@ def partition(
             + "\nRewrite them, register converters, or drop the option."
         )
     return stages, reasons
+
+
+def cuts(job: Job) -> tuple[Cut, ...]:
+    """The sizes of the model's outputs that follow an axis with buckets."""
+    symbols, bucketed = job.symbols, {symbol for ladder in job.ladders for symbol in ladder}
+    outputs: Any = job.graph.output_node().args[0]
+    found = []
+    for index, output in enumerate(outputs if bucketed else ()):
+        value = output.meta["val"] if isinstance(output, fx.Node) else output
+        for axis, size in enumerate(value.shape) if torch.is_tensor(value) else [(None, value)]:
+            is_known = isinstance(size, SYMBOLIC) and symbols.knows(size)
+            if is_known and symbols.expr(size).free_symbols & bucketed:
+                found.append(Cut(index, axis, symbols.formula(symbols.expr(size))))
+    return tuple(found)
 
 
 def _fallbacks(graph: fx.Graph, reasons: dict[fx.Node, str]) -> tuple[Fallback, ...]:

@@ -1,50 +1,15 @@
-"""Follows a build: shows its progress on a terminal, and lets Ctrl-C stop it."""
+"""Follows a build: reports its progress, and lets Ctrl-C stop it."""
 
 import contextlib
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
-
-from trtcompile.target.library import (
-    trt,
-)
+from trtcompile.target.library import trt
 
 #: Is told ("start", phase, steps), ("step", phase, steps done) and ("finish", phase, 0).
 Report = Callable[[str, str, int], None]
-
-
-class Bars:
-    """A bar for each phase of a build that is under way."""
-
-    def __init__(self, display: Progress) -> None:
-        self._display = display
-        self._tasks: dict[str, TaskID] = {}
-
-    def report(self, event: str, phase: str, steps: int) -> None:
-        if event == "step" and phase in self._tasks:
-            self._display.update(self._tasks[phase], completed=steps)
-        elif phase in self._tasks:
-            self._display.remove_task(self._tasks.pop(phase))
-        if event == "start" and len(self._tasks) < 3:  # deeper phases pass too quickly to be read
-            indent = "  " * len(self._tasks)
-            self._tasks[phase] = self._display.add_task(indent + phase, total=steps)
-
-
-@contextlib.contextmanager
-def shown() -> Iterator[Bars | None]:
-    """Yields None unless standard error is a terminal."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield None
-        return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
-        yield Bars(display)
 
 
 def monitor(report: Report | None, goes_on: Callable[[], bool]) -> Any:

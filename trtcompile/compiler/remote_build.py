@@ -12,6 +12,7 @@ from trtcompile.compiler.builder import Settings, build_plan
 from trtcompile.network.recipe import Definition, Step
 from trtcompile.network.recorder import Recorder
 from trtcompile.runtime import worker
+from trtcompile.runtime.bars import Bars, shown
 from trtcompile.runtime.isolation import warn_unprotected
 from trtcompile.runtime.memory import release_host_memory
 from trtcompile.target import library
@@ -21,11 +22,11 @@ def build_isolated(
     recorder: Recorder, settings: Settings, cache: Cache | None, device: torch.device
 ) -> bytes:
     """A network that its recipe does not describe in full is built in this process."""
-    with progress.shown() as bars:
+    with shown() as bars:
         if recorder.is_complete:
             try:
                 with worker.borrowed() as process:
-                    wishes = bars is not None, library.is_transcribing()
+                    wishes = bars.are_visible, library.is_transcribing()
                     return process.call(
                         _build,
                         *(recorder.steps, recorder.weights, settings, cache, device, *wishes),
@@ -33,11 +34,11 @@ def build_isolated(
                     )
             except worker.NoWorker as error:
                 warn_unprotected(str(error))
-        with progress.interruptible(bars.report if bars else None) as monitor:
+        with progress.interruptible(bars.report) as monitor:
             return build_plan(recorder.filled(), settings, cache, monitor)
 
 
-def _relay(bars: Any, kind: str, facts: Sequence[Any]) -> None:
+def _relay(bars: Bars, kind: str, facts: Sequence[Any]) -> None:
     if kind == "transcript":
         library.transcribe(facts)
     else:

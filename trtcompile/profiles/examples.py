@@ -29,3 +29,11 @@ def made_up(
             value = integers(shape) if integers else torch.full(shape, spec.dtype == torch.bool)
         values.append(value.to(device, spec.dtype))
     return values
+
+
+def zeros(table: ProfileTable, shapes: Sequence[Shape], device: torch.device) -> list[Any]:
+    """Flat inputs for a call whose result does not matter. They are quick to make."""
+    return [
+        torch.zeros(shape, dtype=spec.dtype, device=device) if spec.dtype else shape[0]
+        for spec, shape in zip(table.inputs, shapes, strict=True)
+    ]

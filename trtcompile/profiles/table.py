@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,15 @@ from trtcompile.profiles.input import Range, Shape, ShapeRange, profile_label
 #: In place of a profile index: take the first profile that fits.
 AUTO = -1
 
+T = TypeVar("T")
+
+
+class Shapes(NamedTuple):
+    """A call without its values."""
+
+    profile: int
+    shapes: tuple[Shape, ...]
+
 
 class InputSpec(NamedTuple):
     """An input of a model or an engine. A Python int has no dtype, and one axis: its value."""
@@ -23,6 +32,14 @@ class InputSpec(NamedTuple):
     dtype: torch.dtype | None
     ranges: tuple[ShapeRange, ...]  # by profile
     buckets: Buckets | None = None
+
+    def buckets_in(self, profile: int) -> dict[int, list[int]]:
+        """By axis. A profile that ends between two buckets has its maximum as its last."""
+        ranges = self.ranges[profile]
+        return {
+            axis: sorted({min(n, ranges[axis].max) for n in sizes if n >= ranges[axis].min})
+            for axis, sizes in (self.buckets.axes if self.buckets else ())
+        }
 
 
 class Condition(NamedTuple):
@@ -53,17 +70,25 @@ class ProfileTable:
 
     def selector(self, device: torch.device) -> Callable[[Sequence[Any], int], int]:
         """A function from a call's inputs and pin to its profile, which checks a shape once."""
-        select = functools.lru_cache(4096, typed=True)(functools.partial(self._check, device))
+        return self.router(device, lambda profile, _: profile)
 
-        def selector(values: Sequence[Any], pinned: int) -> int:
-            return select(pinned, *map(_describe, values))
+    def router(
+        self, device: torch.device, route: Callable[[int, tuple[Shape, ...]], T]
+    ) -> Callable[[Sequence[Any], int], T]:
+        """As `selector`, but to what `route` makes of the profile and the shapes."""
 
-        return selector
+        @functools.lru_cache(4096, typed=True)
+        def routed(pinned: int, *described: Any) -> T:
+            shapes = self._checked_shapes(device, described)
+            return route(self.select(shapes, pinned), shapes)
+
+        return lambda values, pinned: routed(pinned, *map(_describe, values))
 
     def select(self, shapes: Sequence[Shape], pinned: int = AUTO) -> int:
         """The first profile that holds these shapes, whose ranks and static axes are right."""
         for profile in range(len(self.names)) if pinned == AUTO else (pinned,):
             if self.holds(shapes, profile):
+                self._check_conditions(shapes)
                 return profile
         raise self._no_fit(shapes, pinned)
 
@@ -73,6 +98,26 @@ class ProfileTable:
 
     def holds(self, shapes: Sequence[Shape], profile: int) -> bool:
         return not self._misfits(shapes, profile)
+
+    def accepts(self, shapes: Sequence[Sequence[int]], profile: int) -> bool:
+        """`holds`, for shapes that may also differ on a static axis, or break a condition."""
+        pairs = zip(self.inputs, shapes, strict=True)
+        sizes = (x for spec, shape in pairs for x in zip(spec.ranges[profile], shape, strict=True))
+        return all(allowed.min <= size <= allowed.max for allowed, size in sizes) and all(
+            formula.evaluate(condition.holds, shapes) for condition in self.conditions
+        )
+
+    @property
+    def has_buckets(self) -> bool:
+        return any(spec.buckets for spec in self.inputs)
+
+    def padded(self, shapes: Sequence[Shape], profile: int) -> tuple[Shape, ...]:
+        """The smallest bucket that holds these shapes; or they, if the model cannot take that."""
+        grown = [list(shape) for shape in shapes]
+        for spec, shape in zip(self.inputs, grown, strict=True):
+            for axis, sizes in spec.buckets_in(profile).items():
+                shape[axis] = next(size for size in sizes if size >= shape[axis])
+        return tuple(map(tuple, grown if self.accepts(grown, profile) else shapes))
 
     @functools.cached_property
     def _dynamic_axes(self) -> list[tuple[int, int, tuple[Range, ...]]]:
@@ -90,19 +135,19 @@ class ProfileTable:
             if not ranges[profile].min <= shapes[i][axis] <= ranges[profile].max
         ]
 
-    def _check(self, device: torch.device, pinned: int, *described: Any) -> int:
+    def _checked_shapes(self, device: torch.device, described: Sequence[Any]) -> tuple[Shape, ...]:
         if len(described) != len(self.inputs):
             names = ", ".join(spec.name for spec in self.inputs)
             raise TrtCompileError(
                 f"Expected {len(self.inputs)} inputs ({names}), but got {len(described)}."
             )
-        shapes = [_check_input(*pair, device) for pair in zip(self.inputs, described, strict=True)]
-        profile = self.select(shapes, pinned)
+        return tuple(_check_input(*x, device) for x in zip(self.inputs, described, strict=True))
+
+    def _check_conditions(self, shapes: Sequence[Shape]) -> None:
         for condition in self.conditions:
             if not formula.evaluate(condition.holds, shapes):
                 given = self._given(shapes, sorted(formula.inputs_of(condition.holds)))
                 raise ProfileError(f"{given}, but the model needs {condition.text}.")
-        return profile
 
     def _given(self, shapes: Sequence[Shape], indices: Sequence[int]) -> str:
         return " and ".join(_given(self.inputs[i], shapes[i]) for i in indices)
@@ -131,6 +176,11 @@ class ProfileTable:
         return ProfileError(
             "\n".join([f"{self._given(shapes, blamed)}, which {problem}.", *rows, fix])
         )
+
+
+def shapes_of(values: Sequence[Any]) -> tuple[Shape, ...]:
+    """An int's shape is its value."""
+    return tuple((x,) if type(x) is int else x.shape for x in values)
 
 
 def is_static(ranges: Sequence[Range]) -> bool:

@@ -11,6 +11,7 @@ from trtcompile.errors import TensorRTError
 from trtcompile.options import Options
 from trtcompile.runtime import cuda
 from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, isolated
+from trtcompile.runtime.kernels import KernelFarm
 
 
 def check_engine(
@@ -40,7 +41,7 @@ def _check_profile(
     """Each profile gets a trial of its own, since a crash ends one."""
     try:
         with isolated(engine, device, options) as trial:
-            problem = _first_violation(engine, trial, profile, device)
+            problem = _first_violation(engine, trial, profile, device, options)
             return dataclasses.replace(engine, kernels=trial.kernels()), problem
     except TensorRTError as error:
         if is_out_of_memory(error):
@@ -49,9 +50,16 @@ def _check_profile(
 
 
 def _first_violation(
-    engine: EngineArtifact, trial: Trial | RemoteTrial, profile: int, device: torch.device
+    engine: EngineArtifact,
+    trial: Trial | RemoteTrial,
+    profile: int,
+    device: torch.device,
+    options: Options,
 ) -> str | None:
-    for check in (check for check in engine.checks if check.call.profile == profile):
+    checks = [check for check in engine.checks if check.call.profile == profile]
+    farm = KernelFarm(lambda: engine, device, options, trial.add_kernels)
+    for index in farm.assisting([engine.spec.if_fixed(profile, x.call.shapes) for x in checks]):
+        check = checks[index]
         inputs = check.call.inputs(engine.spec.table.inputs, device)
         if found := check.violation(trial.run(inputs, profile)):
             shapes = ", ".join(map(str, check.call.shapes))

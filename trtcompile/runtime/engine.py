@@ -1,9 +1,12 @@
 """`Engine`: one TensorRT plan, with the same interface on every runtime."""
 
 import dataclasses
+import logging
+import math
+import threading
 import typing
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,27 +21,48 @@ from trtcompile.errors import (
     TrtCompileWarning,
 )
 from trtcompile.options import Verbosity
-from trtcompile.profiles.examples import made_up
+from trtcompile.profiles.examples import zeros
 from trtcompile.profiles.input import profile_label
 from trtcompile.profiles.pinning import PINS, Profiled
-from trtcompile.profiles.table import AUTO
+from trtcompile.profiles.table import AUTO, ProfileTable, Shapes
 from trtcompile.runtime.checking import check_engine
 from trtcompile.runtime.executors.protocol import Executor
+from trtcompile.runtime.isolation import Trial
+from trtcompile.runtime.kernels import KernelFarm
 from trtcompile.runtime.memory import make_room_or_raise
 from trtcompile.runtime.placement import Placement
-from trtcompile.target.library import (
-    trt,
-)
+from trtcompile.target.library import trt
 from trtcompile.torch_internals import is_profiling
+
+log = logging.getLogger(__name__)
+
+#: A second copy of an engine is loaded only if this many times its size is free on the GPU.
+_ROOM = 4
 
 
 class Engine(Profiled):
     """A TensorRT engine of a compiled model. It touches the GPU only when first used."""
 
-    def __init__(self, artifact: EngineArtifact, placement: Placement) -> None:
+    #: A second copy, which compiles the kernels of new shapes while this one serves.
+    _spare: Trial | None
+    _spare_lock: threading.Lock
+
+    def __init__(
+        self,
+        artifact: EngineArtifact,
+        placement: Placement,
+        names: tuple[str | None, ...],
+        profiles: tuple[int, ...],
+    ) -> None:
+        """`names` are those of the declared profiles, and `profiles` those that its table holds.
+
+        Pins and the public members speak of the former. `run` takes an index into the latter.
+        """
         super().__init__()
-        self._artifact, self.spec = artifact, artifact.spec
-        self.profile_table = artifact.spec.table
+        self._artifact, self.spec, self._profiles = artifact, artifact.spec, profiles
+        has_all = profiles == tuple(range(len(names)))
+        self.profile_table = self.spec.table if has_all else ProfileTable(names, ())
+        self._plan_bytes = len(artifact.plan)
         self._failures: dict[int, str] = {}
         self._pin = AUTO if placement.options.auto_select_profiles else 0
         self._nvtx_verbosity = placement.options.profiling_verbosity
@@ -47,17 +71,38 @@ class Engine(Profiled):
     @property
     def plan(self) -> bytes:
         """The serialized TensorRT engine."""
-        return self._artifact.plan
+        held = self._artifact
+        return held.reread() if held.reread and not held.plan else held.plan
 
     @plan.setter
     def plan(self, plan: bytes) -> None:
         self._artifact = EngineArtifact(self.spec, plan, evaluate=self._artifact.evaluate)
+        self._plan_bytes = len(plan)
 
     @property
     def artifact(self) -> EngineArtifact:
         """With the kernels that have been compiled so far."""
-        kernels = self._executor and self._executor.kernels()
-        return dataclasses.replace(self._artifact, kernels=kernels) if kernels else self._artifact
+        kernels = (self._executor and self._executor.kernels()) or self._artifact.kernels
+        return dataclasses.replace(self._artifact, plan=self.plan, kernels=kernels)
+
+    @property
+    def replays(self) -> int:
+        return self._executor.replays if self._executor else 0
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """In bytes. A plan on the GPU takes about its own size."""
+        is_on_gpu = self._executor is not None and self._placement.runtime != "reference"
+        return {
+            "engines": self._plan_bytes * (is_on_gpu + bool(self._spare)),
+            "scratch": self._spare.scratch_bytes if self._spare else 0,
+            "host": len(self._artifact.plan) + len(self._artifact.kernels),
+        }
+
+    @property
+    def pin(self) -> int:
+        """The declared profile that it is pinned to for this thread, or AUTO."""
+        return PINS.get().get(self, self._pin)
 
     @property
     def checked_on(self) -> str:
@@ -76,13 +121,13 @@ class Engine(Profiled):
     @property
     def active_profile_index(self) -> int:
         """The pinned profile, or else the one used last."""
-        if (pin := PINS.get().get(self, self._pin)) != AUTO:
-            return pin
-        return self._executor.last_profile if self._executor else 0
+        if self.pin != AUTO:
+            return self.pin
+        return self._profiles[self._executor.last_profile if self._executor else 0]
 
     @property
     def auto_select_profiles(self) -> bool:
-        return PINS.get().get(self, self._pin) == AUTO
+        return self.pin == AUTO
 
     @auto_select_profiles.setter
     def auto_select_profiles(self, enabled: bool) -> None:
@@ -111,16 +156,22 @@ class Engine(Profiled):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def extra_repr(self) -> str:
-        names = ", ".join(spec.name for spec in self.profile_table.inputs)
-        return f"inputs=({names}), profiles={len(self.profile_table.names)}, bytes={len(self.plan)}"
+        names = ", ".join(spec.name for spec in self.spec.table.inputs)
+        return f"inputs=({names}), profiles={len(self._profiles)}, bytes={self._plan_bytes}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_executor": None}
+        artifact = dataclasses.replace(self._artifact, plan=self.plan, reread=None)
+        loaded = dict.fromkeys(("_executor", "_spare", "_spare_lock"))
+        return super().__getstate__() | loaded | {"_artifact": artifact}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.place(self._placement)
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         executor, profile = self._executor or self.executor(), self.profile_for(profile)
         if self._failures:
-            self._refuse(self.profile_table.selector(self._placement.device)(inputs, profile))
+            self._refuse(self.spec.table.selector(self._placement.device)(inputs, profile))
         try:
             if not is_profiling():  # an idle record_function costs microseconds
                 return executor.run(inputs, profile)
@@ -133,7 +184,12 @@ class Engine(Profiled):
     def profile_for(self, selected: int) -> int:
         """The profile that the model selected, unless this engine is pinned."""
         pin = PINS.get().get(self, self._pin)
-        return selected if pin == AUTO else pin
+        if pin == AUTO:
+            return selected
+        if pin not in self._profiles:
+            label = profile_label(self.profile_table.names, pin)
+            raise ProfileError(f"{self.spec.name} is pinned to {label}, which other engines serve.")
+        return self._profiles.index(pin)
 
     def check(self, again: bool = False) -> dict[int, str]:
         """Runs the checks that the engine carries, and stops serving the profiles that fail.
@@ -149,55 +205,101 @@ class Engine(Profiled):
             self._artifact = dataclasses.replace(self._artifact, checked_on=checked.checked_on)
         return self._failures
 
-    def warm_up(self) -> None:
-        """Prepares each profile that passes its check. Raises afterwards if one does not."""
-        executor, table, device = self.executor(), self.profile_table, self._placement.device
-        if self._placement.runtime == "reference":
-            return
+    @property
+    def optima(self) -> list[Shapes]:
+        """Its fixed shapes, and the optimum of each profile that has none."""
+        table = self.spec.table
+        found = []
+        for profile in range(len(table.names)):
+            fixed = [shapes for shapes in self.spec.fixed if table.accepts(shapes, profile)]
+            found += [Shapes(profile, x) for x in fixed or [tuple(table.corner(profile, "opt"))]]
+        return found
+
+    def check_once(self) -> None:
+        """Raises if a profile fails its check. The other profiles go on serving."""
         try:
             self.check()
         except torch.OutOfMemoryError:
             message = (
                 f"{self.spec.name} is not checked: the GPU lacks the memory for a second copy."
             )
-            warnings.warn(message, TrtCompileWarning, stacklevel=3)
-        last_profile = executor.last_profile
-        for profile in sorted(set(range(len(table.names))) - self._failures.keys()):
-            inputs = made_up(table, table.corner(profile, "opt"), device)
+            warnings.warn(message, TrtCompileWarning, stacklevel=4)
+        for profile in self._failures:
+            self._refuse(profile)
+
+    def warm_up(self, calls: Sequence[Shapes], advance: Callable[[], None]) -> None:
+        """Compiles the kernels of each call, and captures its graph."""
+        executor, device = self.executor(), self._placement.device
+        if self._placement.runtime == "reference":
+            return
+        # The largest comes first, since each graph keeps the scratch that it was captured with.
+        calls = sorted(
+            (call for call in calls if call.profile not in self._failures),
+            key=lambda call: -sum(map(math.prod, call.shapes)),
+        )
+        farm = KernelFarm(
+            lambda: self.artifact, device, self._placement.options, executor.add_kernels
+        )
+        for index in farm.assisting(calls):
+            profile, shapes = calls[index]
+            inputs = zeros(self.spec.table, shapes, device)
             for _ in range(2):  # the second call captures the CUDA graph
                 try:
                     executor.run(inputs, profile)
                 except TensorRTError as error:
                     make_room_or_raise(device, error)
                     executor.run(inputs, profile)
-        executor.last_profile = last_profile
+            advance()
         self._placement.cache_kernels(executor)
-        for profile in self._failures:
-            self._refuse(profile)
+
+    def compile_aside(self, call: Shapes) -> None:
+        """Compiles a new shape's kernels in a second copy of the engine, if the GPU has room.
+
+        The engine itself would hold its lock meanwhile, and so stall every other thread's calls.
+        """
+        executor, placement = self.executor(), self._placement
+        if placement.runtime == "reference" or torch.cuda.is_current_stream_capturing():
+            return
+        with self._spare_lock:
+            try:
+                if self._spare is None:
+                    if torch.cuda.mem_get_info(placement.device)[0] < _ROOM * self._plan_bytes:
+                        return
+                    options = dataclasses.replace(placement.options, cuda_graphs=False)
+                    self._spare = Trial(self.artifact, placement.device, options)
+                self._spare.rehearse(call)
+                executor.add_kernels(self._spare.kernels())
+            except (TrtCompileError, torch.OutOfMemoryError) as error:
+                log.info("%s compiles a new shape under its lock: %s", self.spec.name, error)
+                self._spare = None
 
     def _refuse(self, profile: int) -> None:
         if problem := self._failures.get(profile):
             raise Mismatch(
                 f"{self.spec.name} failed its check on this GPU, and does not serve "
-                f"{profile_label(self.profile_table.names, profile)}: {problem}. "
+                f"{profile_label(self.profile_table.names, self._profiles[profile])}: {problem}. "
                 "Compile the model on this GPU, which repairs such faults."
             )
 
     def place(self, placement: Placement) -> None:
         self._placement = placement
         self._executor: Executor | None = None
+        self._spare, self._spare_lock = None, threading.Lock()
 
     def executor(self) -> Executor:
-        """The first call loads the plan onto the GPU."""
+        """The first call loads the plan onto the GPU, and frees it if it can be read again."""
         with self._placement.lock:
             if self._executor is None:
+                artifact = self.artifact
                 try:
-                    executor = self._placement.executor(self._artifact)
+                    executor = self._placement.executor(artifact)
                 except TensorRTError as error:
                     make_room_or_raise(self._placement.device, error)
-                    executor = self._placement.executor(self._artifact)
+                    executor = self._placement.executor(artifact)
                 executor.nvtx_verbosity = _code(self._nvtx_verbosity)
                 self._executor = executor
+                if artifact.reread:
+                    self._artifact = dataclasses.replace(artifact, plan=b"")
             return self._executor
 
 

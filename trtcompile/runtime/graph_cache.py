@@ -26,17 +26,21 @@ class Seen(Generic[Graph]):
 
 
 class GraphCache(Generic[Graph]):
+    """Shapes that were seen once are kept apart, so that they never evict a graph."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
+        self._once: OrderedDict[Hashable, Seen[Graph]] = OrderedDict()
         self._seen: OrderedDict[Hashable, Seen[Graph]] = OrderedDict()
 
     def visit(self, key: Hashable) -> Seen[Graph]:
         if seen := self._seen.get(key):
             self._seen.move_to_end(key)
         else:
-            seen = self._seen[key] = Seen()
-            if len(self._seen) > self._capacity:
-                self._seen.popitem(last=False)
+            held = self._seen if key in self._once else self._once
+            seen = held[key] = self._once.pop(key, Seen())
+            if len(held) > self._capacity:
+                held.popitem(last=False)
         seen.calls += 1
         return seen
 

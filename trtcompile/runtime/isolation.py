@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ import torch
 from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.errors import TensorRTError
 from trtcompile.options import Options
+from trtcompile.profiles.examples import zeros
+from trtcompile.profiles.table import Shapes
 from trtcompile.runtime import worker
 from trtcompile.runtime.placement import Placement
 
@@ -23,6 +25,7 @@ class Trial:
     """An engine that is loaded only to be checked."""
 
     def __init__(self, engine: EngineArtifact, device: torch.device, options: Options) -> None:
+        self._table = engine.spec.table
         self._placement = Placement(device, dataclasses.replace(options, cache=False))
         self._executor = self._placement.executor(engine)
 
@@ -47,8 +50,19 @@ class Trial:
         torch.cuda.current_stream(device).synchronize()
         return outputs
 
+    def rehearse(self, call: Shapes) -> None:
+        """Compiles the kernels for these shapes."""
+        self._executor.run(zeros(self._table, call.shapes, self._placement.device), call.profile)
+
     def kernels(self) -> bytes:
         return self._executor.kernels()
+
+    def add_kernels(self, kernels: bytes) -> None:
+        self._executor.add_kernels(kernels)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._placement.scratch_bytes
 
 
 class RemoteTrial:
@@ -58,15 +72,21 @@ class RemoteTrial:
         self, process: worker.Worker, engine: EngineArtifact, device: torch.device, options: Options
     ) -> None:
         self._process, self._device = process, device
-        portable = dataclasses.replace(engine, evaluate=None)
+        portable = dataclasses.replace(engine, evaluate=None, reread=None)
         process.submit(_load, portable, device, dataclasses.replace(options, cache_dir=None))
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         self._process.wait()
-        return [x.to(self._device) for x in self._process.call(_run, inputs, profile)]
+        return [x.to(self._device) for x in self._process.call(_ask, Trial.run, inputs, profile)]
+
+    def rehearse(self, call: Shapes) -> None:
+        self._process.call(_ask, Trial.rehearse, call)
 
     def kernels(self) -> bytes:
-        return self._process.call(_kernels)
+        return self._process.call(_ask, Trial.kernels)
+
+    def add_kernels(self, kernels: bytes) -> None:
+        self._process.call(_ask, Trial.add_kernels, kernels)
 
 
 @contextlib.contextmanager
@@ -127,12 +147,8 @@ def _load(engine: EngineArtifact, device: torch.device, options: Options) -> Non
     _trial = Trial(engine, device, options)
 
 
-def _run(inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
-    return _trial.run(inputs, profile)
-
-
-def _kernels() -> bytes:
-    return _trial.kernels()
+def _ask(method: Callable[..., Any], *args: Any) -> Any:
+    return method(_trial, *args)
 
 
 def _unload() -> None:

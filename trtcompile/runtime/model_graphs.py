@@ -79,6 +79,7 @@ class ModelGraphs:
         self._engines, self._device = engines, device
         self._cache: GraphCache[_Recording] = GraphCache(capacity)
         self._lock = threading.Lock()
+        self.replays = 0
         self._on_device = cuda.OnDevice(device.index)
         self._usable = torch.cuda.get_allocator_backend() == "native"  # others have no pools
         with self._on_device:
@@ -153,6 +154,7 @@ class ModelGraphs:
         for fixed, given in staged:
             fixed.copy_(given)
         recording.graph.launch(stream)
+        self.replays += 1
         distinct = {id(x): x for x in recording.outputs}
         copies = {k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in distinct.items()}
         current = torch.cuda.current_stream(self._device)

@@ -1,45 +1,51 @@
 """`CompiledModule`: what `compile` and `load` return."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import profiler
 
-from trtcompile.artifact.artifact import Artifact
-from trtcompile.artifact.overlap import overlap
+from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.report import Report
-from trtcompile.errors import FrozenWeights, Mismatch, TrtCompileError
+from trtcompile.errors import FrozenWeights, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO
+from trtcompile.runtime.dispatch import Dispatcher
 from trtcompile.runtime.engine import Engine
-from trtcompile.runtime.model_graphs import ModelGraphs
 from trtcompile.runtime.placement import Placement
 from trtcompile.runtime.traced import call_while_tracing
-from trtcompile.torch_internals import autocast_disabled, is_profiling, own_buffers
+from trtcompile.runtime.variant import VariantRunner
+from trtcompile.runtime.warmup import flat_calls, warm_up
+from trtcompile.torch_internals import own_buffers
 
 
 class CompiledModule(Profiled):
     """Is called like the original model, and holds the buffers that calls change."""
 
-    _graphs: ModelGraphs | None
-    _replays: bool
     placement: Placement
 
     def __init__(self, artifact: Artifact, placement: Placement) -> None:
         super().__init__()
         # The engines and the buffers change with use, so they are kept apart from the rest.
-        self._artifact = dataclasses.replace(artifact, engines=(), state=())
-        self._signature, self._program = artifact.signature, artifact.program
-        self.profile_table = artifact.table
-        self._engines = tuple(Engine(engine, placement) for engine in artifact.engines)
+        stubs = (EngineArtifact(engine.spec, b"") for engine in artifact.engines)
+        self._artifact = dataclasses.replace(artifact.with_engines(stubs), state={})
+        self._signature, self.profile_table = artifact.signature, artifact.table
+        self._engines = tuple(
+            Engine(engine, placement, artifact.table.names, variant.profiles)
+            for variant in artifact.variants
+            for engine in variant.engines
+        )
         self.placement = placement
         self._parts = nn.ModuleList(self._engines)  # where `optimization_profile` finds them
-        state = zip(artifact.program.state, artifact.state, strict=True)
-        self._state = [self._adopt(name, value.detach().clone()) for name, value in state]
-        self._is_one_engine = artifact.program.is_one_engine
+        self._has_variants = len(artifact.variants) > 1 and bool(self._engines)
+        self._state = {
+            name: self._adopt(name, value.detach().clone())
+            for name, value in artifact.state.items()
+        }
         self._place(placement)
         self.register_load_state_dict_pre_hook(_refuse_weights)
         self.eval()
@@ -47,11 +53,9 @@ class CompiledModule(Profiled):
     @property
     def artifact(self) -> Artifact:
         """The model as it is now: with its buffers' values, and the kernels compiled so far."""
+        artifact = self._artifact.with_engines(engine.artifact for engine in self._engines)
         return dataclasses.replace(
-            self._artifact,
-            engines=tuple(engine.artifact for engine in self._engines),
-            state=tuple(owner[name] for owner, name in self._state),
-            options=self.placement.options,
+            artifact, state=self._buffers_now(), options=self.placement.options
         )
 
     @property
@@ -75,76 +79,50 @@ class CompiledModule(Profiled):
         if torch.compiler.is_dynamo_compiling():
             return call_while_tracing(self.forward, args, kwargs)
         inputs = self._signature.flatten(args, kwargs)
-        profile = self._select(inputs, PINS.get().get(self, AUTO))
-        state = [owner[name] for owner, name in self._state]
-        if self._program.mutated_inputs:
-            self._check_unshared(inputs)
-        if self._is_one_engine:
-            outputs = self._program.run(self._engines, profile, (*inputs, *state))
-        elif is_profiling():  # a replay does not pass through the engines
-            with profiler.record_function("trtcompile::model"):
-                outputs = self._run_mixed(inputs, state, profile)
-        else:
-            outputs = self._run_mixed(inputs, state, profile)
-        return self._signature.unflatten(outputs)
+        return self._signature.unflatten(self.run_flat(inputs, self._pin(), self._buffers_now()))
 
-    def warmup(self) -> None:
-        """Prepares every profile at its optimum shape, so that no call there has to wait.
+    def warmup(self, calls: Any = ()) -> None:
+        """Prepares every bucket or optimum, and these `calls`, so that none of them has to wait.
 
-        It changes no buffer. To prepare other shapes, call the model on them. An engine that has
-        not been checked on this kind of GPU is checked first. If it fails, this raises, and so do
-        later calls on that profile.
+        A call is a tuple of arguments or a dict of keywords, in which a shape may stand for a
+        tensor. One shape alone stands for every input. No buffer changes.
+
+        An engine that has not been checked on this kind of GPU is checked first. If it fails, this
+        raises, and so do later calls on that profile.
         """
-        mismatches = []
+        flat = flat_calls(calls, self._signature, self.profile_table, self.placement.device)
+        pin, token = self._pin(), PINS.set(dict.fromkeys(self._engines, AUTO))
+        try:
+            warm_up(self._dispatcher, flat, pin, self._buffers_now())
+        finally:
+            PINS.reset(token)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters for a server's metrics, and the bytes that the model holds."""
+        memory = collections.Counter({"engines": 0, "scratch": self.placement.scratch_bytes})
         for engine in self._engines:
-            try:
-                engine.warm_up()
-            except Mismatch as mismatch:
-                mismatches.append(mismatch)
-                self._graphs = None  # their replays would not pass through the engine
-        if mismatches:
-            raise mismatches[0]
+            memory.update(engine.memory)
+        constants = (
+            x for variant in self._artifact.variants for x in variant.program.code.buffers()
+        )
+        memory["tensors"] = sum(x.nbytes for x in (*constants, *self._buffers_now().values()))
+        kinds = ("engines", "scratch", "tensors", "host")
+        return self._dispatcher.counters() | {"bytes": {kind: memory[kind] for kind in kinds}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_select": None, "_graphs": None}
+        return super().__getstate__() | dict.fromkeys(("_dispatcher", "run_flat", "route"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._place(self.placement)
 
-    def _run_mixed(
-        self, inputs: Sequence[Any], state: list[torch.Tensor], profile: int
-    ) -> list[Any]:
-        engines, placement = self._engines, self.placement
+    def _pin(self) -> int:
+        pin = PINS.get().get(self, AUTO)
+        # A pin on the engines must reach the choice between variants too.
+        return self._engines[0].pin if pin == AUTO and self._has_variants else pin
 
-        def call(values: Sequence[Any]) -> list[Any]:
-            return self._program.run(engines, profile, (*values, *state))
-
-        # Engines ignore autograd and autocast, so the PyTorch ops between them must too.
-        with torch.no_grad(), autocast_disabled():
-            if not self._replays:
-                return call(inputs)
-            if self._graphs is None:
-                capacity = placement.options.max_cuda_graphs
-                self._graphs = ModelGraphs(engines, placement.device, capacity)
-            profiles = [engine.profile_for(profile) for engine in engines]
-            outputs = self._graphs.run(call, inputs, (*profiles, *[x.data_ptr() for x in state]))
-        for engine, used in zip(engines, profiles, strict=True):
-            engine.executor().last_profile = used  # a replay does not pass through the engines
-        return outputs
-
-    def _check_unshared(self, inputs: Sequence[Any]) -> None:
-        specs = self.profile_table.inputs
-        storages = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)]
-        if len(set(storages)) == len(storages):
-            return  # spares a model with many caches the comparison of every pair
-        for written in self._program.mutated_inputs:
-            for index, other in enumerate(inputs):
-                if index != written and specs[index].dtype and overlap(inputs[written], other):
-                    raise TrtCompileError(
-                        f"The model writes to input {specs[written].name!r}, which shares memory "
-                        f"with input {specs[index].name!r}. Pass a clone of one of them."
-                    )
+    def _buffers_now(self) -> dict[str, torch.Tensor]:
+        return {name: owner[key] for name, (owner, key) in self._state.items()}
 
     def _adopt(self, name: str, value: torch.Tensor) -> tuple[dict[str, Any], str]:
         """Registers a buffer under its original name, and returns where to look it up.
@@ -167,12 +145,18 @@ class CompiledModule(Profiled):
 
     def _place(self, placement: Placement) -> None:
         self.placement = placement
-        self._select = self.profile_table.selector(placement.device)
-        self._graphs = None
-        on_gpu = placement.runtime != "reference" and bool(self._engines)
-        self._replays = on_gpu and placement.options.cuda_graphs and self._program.capturable
         for engine in self._engines:
             engine.place(placement)
+        engines = iter(self._engines)
+        runners = [
+            VariantRunner(variant, list(itertools.islice(engines, len(variant.engines))), placement)
+            for variant in self._artifact.variants
+        ]
+        self._dispatcher = Dispatcher(self.profile_table, runners, placement)
+        #: `(inputs, pin, state)` gives the flat outputs.
+        self.run_flat = self._dispatcher.run
+        #: `(inputs, pin)` gives the `Route` of such a call.
+        self.route = self._dispatcher.route
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Serves `.to()`, `.cuda()` and the like."""
@@ -188,10 +172,10 @@ class CompiledModule(Profiled):
                     f"An engine's types are fixed. Convert to {moved.dtype} before compiling."
                 )
         if moved.device != source:
-            self._place(Placement(moved.device, self.placement.options))
-            self._artifact = self._artifact.to(self.placement.device)
-            self._program = self._artifact.program
-            for owner, name in self._state:
+            placement = Placement(moved.device, self.placement.options)
+            self._artifact = self._artifact.to(placement.device)
+            self._place(placement)
+            for owner, name in self._state.values():
                 owner[name] = owner[name].to(moved.device)
         return self
 

@@ -19,9 +19,7 @@ from trtcompile.runtime.executors.protocol import Executor
 from trtcompile.runtime.executors.python import PythonExecutor
 from trtcompile.runtime.executors.workspace import Workspace
 from trtcompile.runtime.memory import release_host_memory
-from trtcompile.target.library import (
-    library,
-)
+from trtcompile.target.library import library
 
 
 class Placement:
@@ -62,6 +60,10 @@ class Placement:
         """Does now what otherwise waits until the model is freed or the process ends."""
         if executor in self._entries:
             self._entries[executor].update(executor.kernels)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._workspace.bytes if "_workspace" in vars(self) else 0
 
     @functools.cached_property
     def _workspace(self) -> Any:

@@ -60,6 +60,11 @@ def load(
         if saved["engines"]:
             _require_library(document.built_by(saved), path)
         artifact = document.decode(saved, parts, device)
+        source = files.holding_parts(path, saved)
+        artifact = artifact.with_engines(
+            dataclasses.replace(x, reread=container.rereader(source, x.plan))
+            for x in artifact.engines
+        )
         placement = Placement(device, dataclasses.replace(artifact.options, **options))
         module = CompiledModule(artifact, placement)
     if placement.runtime != "reference":

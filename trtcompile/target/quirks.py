@@ -217,6 +217,10 @@ class Quirk(enum.Enum):
         "limit", "Reports many errors only to its logger", "Turns logged errors into exceptions"
     )
 
+    SLOW_RANGED_PROFILES = _speed(
+        "Gives a profile with a range the kernels of an older GPU",
+        "Adds a profile of one shape at each optimum",
+    )
     SLOW_ONE_ROW_MATMUL = _speed(
         "Its matmul kernels are slow for one row",
         "Multiplies and reduces instead, in each profile that has one row",

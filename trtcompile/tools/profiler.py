@@ -11,13 +11,11 @@ from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import Options
 from trtcompile.profiles.examples import made_up
 from trtcompile.profiles.pinning import PINS
-from trtcompile.profiles.table import AUTO
+from trtcompile.profiles.table import AUTO, shapes_of
 from trtcompile.runtime.executors.python import PythonExecutor
 from trtcompile.runtime.executors.workspace import Workspace
 from trtcompile.runtime.module import CompiledModule
-from trtcompile.target.library import (
-    trt,
-)
+from trtcompile.target.library import trt
 from trtcompile.tools.attribution import LayerProfile, Measurement, attribute
 from trtcompile.torch_internals import autocast_disabled, pytree
 
@@ -59,8 +57,9 @@ def measure(
     else:
         args = [inputs] if isinstance(inputs, torch.Tensor) else inputs or ()
         values = list(artifact.signature.flatten(args, kwarg_inputs or {}))
-    index = table.selector(device)(values, index)
-    if not artifact.engines:
+    route = module.route(values, index)
+    variant, engines = route.destination.runner.variant, route.destination.runner.engines
+    if not engines:
         raise TrtCompileError("The model has no engine to profile. Its report says why.")
     if options.profiling_verbosity != "detailed":
         raise TrtCompileError(
@@ -70,10 +69,12 @@ def measure(
     if device.type != "cuda":
         raise TrtCompileError("Layers are timed only on a GPU. Move the model with .to('cuda').")
     workspace, options = Workspace(device), dataclasses.replace(options, cuda_graphs=False)
-    timers = [_Timer(engine, options, workspace, runs) for engine in artifact.engines]
-    copies = pytree.tree_map_only(torch.Tensor, torch.clone, [*values, *artifact.state])
+    timers = [_Timer(engine.artifact, options, workspace, runs) for engine in engines]
+    values = route.padding.pad(values) if route.padding else values
+    state = [artifact.state[name] for name in variant.program.state]
+    copies = pytree.tree_map_only(torch.Tensor, torch.clone, [*values, *state])
     with torch.cuda.device(device), workspace.on_device, autocast_disabled():
-        artifact.program.run(timers, index, copies)
+        variant.program.run(timers, route.destination.call.profile, copies)
     return [timer.measurement for timer in timers]
 
 
@@ -96,7 +97,8 @@ class _Timer:
 
         name, listener = self.engine.spec.name, Listener()
         executor = PythonExecutor(self.engine, self.options, self.workspace)
-        context = executor.plan.context(profile, self.workspace.side_stream).handle
+        in_plan = self.engine.spec.plan_profile(profile, shapes_of(inputs))
+        context = executor.plan.context(in_plan, self.workspace.side_stream).handle
         context.profiler = listener
         for _ in range(_UNTIMED_RUNS + self.runs):
             runs.append([])

@@ -1,7 +1,8 @@
 """Builds a stage's engine, compares it with PyTorch, and gives it the checks that it will carry."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -13,9 +14,10 @@ from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage
 from trtcompile.runtime import cuda
 from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, isolated
+from trtcompile.runtime.kernels import KernelFarm
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.jitter import can_tip
-from trtcompile.trials.probes import BETWEEN, Probe, probes
+from trtcompile.trials.probes import BETWEEN, BUCKET, Probe, probes
 
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
 _LIVE, _SAVED = ("opt", "min", BETWEEN, "max"), ("opt", BETWEEN)
@@ -50,7 +52,10 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
             torch.cuda.empty_cache()  # for the worker, and to leave the process as it was
         # A kernel that was compiled for a large size can also fail at a small one.
         again = [case for case in cases if case[0].where == "the min of"] if cases[1:] else []
-        compare(trial, stage, net, [*cases, *again])
+        calls = [*cases, *again]
+        fixed = [engine.spec.if_fixed(probe.call.profile, probe.call.shapes) for probe, _ in calls]
+        farm = KernelFarm(lambda: engine, job.device, job.options, trial.add_kernels)
+        compare(trial, stage, net, (calls[index] for index in farm.assisting(fixed)))
         kernels = trial.kernels()
     is_complete = len({probe.call.profile for probe, _ in cases}) == len(job.table.names)
     machine = "the reference runtime" if job.runs_on_reference else cuda.describe(job.device)
@@ -63,9 +68,11 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
 
 
 def compare(
-    trial: Trial | RemoteTrial, part: Stage, net: Network, cases: Sequence[tuple[Probe, Baseline]]
+    trial: Trial | RemoteTrial, part: Stage, net: Network, cases: Iterable[tuple[Probe, Baseline]]
 ) -> None:
-    for count, (probe, baseline) in enumerate(cases, 1):
+    made = []
+    for probe, baseline in cases:
+        made.append(probe)
         try:
             outputs = trial.run([*probe.operands(part), *probe.sizes(net)], probe.call.profile)
         except TensorRTError as error:
@@ -76,14 +83,16 @@ def compare(
             if not (found := baseline.violation(outputs)):
                 continue
             problem = f"it differs from PyTorch at {probe}: it gives {found}"
-        raise Fault(problem, [probe for probe, _ in cases[:count]])
+        raise Fault(problem, made)
 
 
 def _checks(stage: Stage, cases: Sequence[tuple[Probe, Baseline]]) -> tuple[Check, ...]:
-    """Two for each profile at most, since each costs a compilation of kernels where it runs."""
+    """Each bucket, and two more for a profile at most: each costs a compilation of kernels."""
     order, tips = ["the opt of", BETWEEN], any(map(can_tip, stage.ops))
     checks: list[Check] = []
+    counts: collections.Counter[int] = collections.Counter()
     for probe, baseline in sorted(cases, key=lambda case: case[0].where not in order):
-        if sum(check.call.profile == probe.call.profile for check in checks) < 2:
+        counts[probe.call.profile] += probe.where != BUCKET
+        if probe.where == BUCKET or counts[probe.call.profile] <= 2:
             checks.append(Check(probe.call, baseline.excerpts(tips)))
     return tuple(checks)

@@ -15,6 +15,7 @@ from trtcompile.errors import Mismatch, TrtCompileError, TrtCompileWarning
 from trtcompile.graph import origins
 from trtcompile.trials.blame import Suspect
 from trtcompile.trials.checking import Fault, checked_engine
+from trtcompile.trials.padding import check_padding
 from trtcompile.trials.repair import describe, repair
 from trtcompile.trials.verdicts import Verdict
 
@@ -27,6 +28,7 @@ class _Repaired(Exception):
 
 
 def compile_and_check(job: Job, choices: Choices) -> Artifact:
+    check_padding(job)
     repairs: list[Repair] = []
     passed: dict[tuple[str, str], EngineArtifact] = {}  # for the rounds after a repair
 

@@ -15,9 +15,9 @@ from trtcompile.graph import facts, kinds
 from trtcompile.graph.kinds import aten
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage
-from trtcompile.profiles import formula
-from trtcompile.profiles.input import Range, Shape, profile_label
-from trtcompile.profiles.symbols import Point, Symbols, evaluate
+from trtcompile.profiles.input import Range, profile_label
+from trtcompile.profiles.points import shape_at
+from trtcompile.profiles.symbols import Point, evaluate
 from trtcompile.torch_internals import FakeTensor
 from trtcompile.trials import interpreter
 from trtcompile.trials.baseline import Baseline
@@ -27,7 +27,7 @@ from trtcompile.trials.jitter import Jitter, is_float
 
 log = logging.getLogger(__name__)
 
-BETWEEN = "a size within"
+BETWEEN, BUCKET = "a size within", "a bucket of"
 #: The largest tensor that a probe may make: on a GPU for its memory, and on a CPU for its time.
 _MAX_BYTES = {"cuda": 1 << 30, "cpu": 4 << 20}
 _NOISE, _POSITIVE = Fill("uniform", -1.75, 1.75), Fill("uniform", 0.125, 1)
@@ -41,7 +41,7 @@ class Probe:
 
     job: Job
     stage: Stage
-    #: "the min of", "the opt of", "the max of" or `BETWEEN`.
+    #: "the min of", "the opt of", "the max of", `BETWEEN` or `BUCKET`.
     where: str
     point: Point
     call: Call
@@ -101,15 +101,14 @@ def probes(
     job: Job, stage: Stage, net: Network, wanted: Sequence[str]
 ) -> Iterator[tuple[Probe, Baseline]]:
     """For each wanted place of each profile, the first made-up call that PyTorch takes."""
-    candidates = [_fills(job, node) for node in stage.inputs] + [[_NOISE]] * len(net.size_inputs)
+    candidates = [fills(job, node) for node in stage.inputs] + [[_NOISE]] * len(net.size_inputs)
     for profile in range(len(job.table.names)):
         for where, point in _points(job, stage, profile, wanted):
             shapes = [shape_at(node.meta["val"], job.symbols, point) for node in stage.inputs]
             shapes += [(evaluate(size, point),) for size in net.size_inputs]
             found = None
-            for attempt in range(max(map(len, candidates), default=1)):
-                fills = tuple(each[min(attempt, len(each) - 1)] for each in candidates)
-                probe = Probe(job, stage, where, point, Call(profile, tuple(shapes), fills))
+            for tried in attempts(candidates):
+                probe = Probe(job, stage, where, point, Call(profile, tuple(shapes), tried))
                 try:
                     baseline = probe.baseline(stage)
                 except Exception as error:  # the model's own, of any kind, or a lack of memory
@@ -123,8 +122,10 @@ def probes(
                 yield found
 
 
-def shape_at(fake: torch.Tensor, symbols: Symbols, point: Point) -> Shape:
-    return tuple(n if isinstance(n, int) else evaluate(symbols.expr(n), point) for n in fake.shape)
+def attempts(candidates: Sequence[Sequence[Fill]]) -> Iterator[tuple[Fill, ...]]:
+    """Every input's first way to be made up, then every input's second, and so on."""
+    for attempt in range(max(map(len, candidates), default=1)):
+        yield tuple(each[min(attempt, len(each) - 1)] for each in candidates)
 
 
 def _points(
@@ -141,10 +142,12 @@ def _points(
         return point != lowest and max(sizes) > _MAX_BYTES[job.device.type]
 
     def is_allowed(point: Point) -> bool:
-        shapes = symbols.shapes(point)
-        holds = all(formula.evaluate(condition.holds, shapes) for condition in job.table.conditions)
-        return holds and job.table.holds(shapes, profile)
+        return job.table.accepts(symbols.shapes(point), profile)
 
+    for point in (x for i, x in job.fixed_points if i == profile and job.ladders[i]):
+        if not is_too_large(point):
+            seen.append(point)
+            yield BUCKET, point
     for which in wanted:
         where = BETWEEN if which == BETWEEN else f"the {which} of"
         if which == BETWEEN:
@@ -169,7 +172,7 @@ def _between(sizes: Range) -> int:
     return min((low + high) // 2 | 1, high)
 
 
-def _fills(job: Job, node: fx.Node) -> list[Fill]:
+def fills(job: Job, node: fx.Node) -> list[Fill]:
     """Ways to make up this input, the most telling first."""
     example = facts.buffer(node) if facts.is_state(node) else job.examples.get(node.name)
     is_real = isinstance(example, torch.Tensor) and not isinstance(example, FakeTensor)

@@ -23,6 +23,10 @@ def repair(suspect: Suspect, choices: Choices, problem: str) -> tuple[Choices, R
             nodes = _with_repeats(suspect, choices, node, ops)
             remedy = f"{decision} takes the form {form!r}"
             return _forms(decision, form, nodes), _record(ops, nodes, problem, remedy)
+    ranged = Choices({("optimum", ""): "ranged"})
+    has_optima = suspect.job.symbols.ranges and choices | ranged != choices
+    if has_optima and not suspect.fails(ops, choices | ranged):
+        return ranged, Repair(describe(ops), problem, "no optimum has a profile of its own")
     if suspect.job.options.require_full_compilation:
         raise TrtCompileError(
             f"require_full_compilation is set, but no form of {describe(ops)} works: {problem}\n"

@@ -3,6 +3,7 @@
 What this adds to the engines' own checks is the trace, the lowering and the program between them.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from trtcompile.errors import Mismatch, TrtCompileWarning
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.profiles.input import CORNERS, profile_label
 from trtcompile.profiles.symbols import Point
+from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.torch_internals import autocast_disabled, pytree
 from trtcompile.trials.baseline import Baseline
@@ -34,8 +36,10 @@ class Verifier:
     def __init__(self, job: Job, artifact: Artifact, eager: Eager | None) -> None:
         self._job, self._artifact, self._eager = job, artifact, eager
         self._lowered = lower(job, artifact.choices)
-        self._placement = Placement(job.device, job.options)
-        self._engines = list(map(self._placement.executor, artifact.engines))
+        options = dataclasses.replace(
+            job.options, auto_select_profiles=True, refuse_new_shapes=False
+        )
+        self._module = CompiledModule(artifact, Placement(job.device, options))
 
     def check(self) -> None:
         table, symbols = self._job.table, self._job.symbols
@@ -128,9 +132,8 @@ class Verifier:
         return self._run(run, inputs)
 
     def _compiled(self, inputs: list[Any], profile: int) -> list[Any]:
-        state = [x.clone() for x in self._artifact.state]
-        with autocast_disabled():
-            return [*self._artifact.program.run(self._engines, profile, (*inputs, *state)), *state]
+        state = {name: x.clone() for name, x in self._artifact.state.items()}
+        return [*self._module.run_flat(inputs, profile, state), *state.values()]
 
     def _run(self, run: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> list[Any]:
         """On copies of the inputs. Every run draws the same random numbers."""

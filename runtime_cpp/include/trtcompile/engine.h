@@ -44,6 +44,9 @@ struct Options {
   bool specialize_kernels = true;
   /// An earlier result of Engine::kernels(). A stale one is ignored.
   std::string_view kernels;
+  /// With `spec`: the inputs' shapes in each of the plan's further profiles, which hold one shape
+  /// each. A call at such a shape runs there, but counts as its declared profile's.
+  std::vector<std::vector<Shape>> fixed_shapes = {};
 };
 
 /// What a call needs from whoever makes it. These must not call into the same workspace.
@@ -104,6 +107,9 @@ class Engine {
   bool auto_select_profiles() const;
   /// Turning selection off pins the active profile.
   void set_auto_select_profiles(bool enabled);
+
+  /// How many calls have launched a CUDA graph.
+  size_t replays() const;
 
   /// A value of TensorRT's ProfilingVerbosity, for calls from now on.
   int nvtx_verbosity() const;

@@ -21,6 +21,7 @@ class DeviceBuffer {
   void download(void* target, Stream stream = nullptr) const;
 
  private:
+  friend class Workspace;
   void* context_ = nullptr;
   std::shared_ptr<void> memory_;
   size_t size_ = 0;
@@ -33,6 +34,8 @@ class Workspace {
   explicit Workspace(int device = 0);
 
   int device() const;
+  /// How much it holds, with the older buffers that CUDA graphs still use.
+  size_t bytes() const;
 
  private:
   friend class Engine;

@@ -8,6 +8,7 @@ from trtcompile.artifact.bindings import EngineSpec
 from trtcompile.artifact.checks import Call, Check, Excerpt, Fill, Tolerance
 from trtcompile.artifact.format import values
 from trtcompile.artifact.format.container import index, typed
+from trtcompile.artifact.format.tables import decode_shapes
 
 
 def encode(check: Check) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def encode(check: Check) -> dict[str, Any]:
 
 def decode(data: Any, spec: EngineSpec) -> Check:
     profile = index(data["profile"], len(spec.table.names))
-    shapes = tuple(tuple(typed(size, int) for size in shape) for shape in data["shapes"])
+    shapes = decode_shapes(data["shapes"])
     fills = tuple(map(_decode_fill, data["fills"]))
     outputs = tuple(map(_decode_excerpt, data["outputs"]))
     inputs = zip(shapes, fills, spec.table.inputs, strict=True)

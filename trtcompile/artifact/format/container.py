@@ -6,7 +6,9 @@ import os
 import secrets
 import shutil
 import struct
-from collections.abc import Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,12 +17,14 @@ import xxhash
 
 from trtcompile.errors import TrtCompileError
 
-FORMAT = 1
+#: What is written. Every earlier format is a subset of it.
+FORMAT = 2
 MAGIC = b"\x89TRTC\r\n\x1a"
 #: The magic, the format and the manifest's length; their checksum follows. No format changes these.
 _HEADER = struct.Struct("<8sIQ")
 _CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 28
+_MIN_REREAD_BYTES = 32 << 20
 
 Part = bytes | memoryview
 
@@ -80,6 +84,37 @@ def read(path: Path, *, parts: bool = True) -> Contents:
         raise Unreadable(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def rereader(path: Path, part: bytes) -> Callable[[], bytes] | None:
+    """A function that reads this part of the file again, even after the file has been replaced.
+
+    It is None for a part that is too small to be worth an open file, or is no longer there.
+    """
+    if len(part) < _MIN_REREAD_BYTES:
+        return None
+    size, checksum, lock = len(part), xxhash.xxh128_hexdigest(part), threading.Lock()
+
+    def reread() -> bytes:
+        with lock:
+            file.seek(offset)
+            data = file.read(size)
+        if xxhash.xxh128_hexdigest(data) != checksum:
+            raise TrtCompileError(
+                f"An engine's plan is only on the GPU and in {path}, which has been overwritten. "
+                "Load or compile the model again."
+            )
+        return data
+
+    with contextlib.suppress(OSError, ValueError, LookupError, struct.error):
+        weakref.finalize(reread, (file := path.open("rb")).close)
+        *_, length = _HEADER.unpack(file.read(_HEADER.size))
+        file.seek(_CHECKSUM_BYTES, os.SEEK_CUR)
+        table = json.loads(file.read(length))["parts"]
+        before = table[: [entry["xxh128"] for entry in table].index(checksum)]
+        offset = file.tell() + sum(entry["bytes"] for entry in before)
+        return reread
+    return None
+
+
 @contextlib.contextmanager
 def well_formed(path: Path) -> Iterator[None]:
     """Blames the file for what goes wrong while a manifest with a good checksum is interpreted."""
@@ -136,9 +171,9 @@ def _read(file: BinaryIO, path: Path, with_parts: bool) -> Contents:
     text = file.read(length)
     if xxhash.xxh128_digest(header + text) != digest:
         raise damaged("damaged: its manifest fails its checksum")
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise TrtCompileError(
-            f"{path} has format {version}, but this trtcompile reads format {FORMAT}. "
+            f"{path} has format {version}, but this trtcompile reads 1 to {FORMAT}. "
             "Upgrade trtcompile."
         )
     manifest = json.loads(text)

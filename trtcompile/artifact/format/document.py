@@ -6,25 +6,27 @@ from typing import Any
 import torch
 
 from trtcompile import __version__
-from trtcompile.artifact.artifact import Artifact, EngineArtifact
+from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.format import checks, signatures, tables, values
 from trtcompile.artifact.format.container import Part, index, typed
 from trtcompile.artifact.format.programs import Reader, Writer
 from trtcompile.artifact.program import Program
+from trtcompile.artifact.signature import Signature
 from trtcompile.options import Options
+from trtcompile.profiles.table import ProfileTable, Shapes
 from trtcompile.target.library import DTYPES
 from trtcompile.target.selection import Library
 
 #: These describe the model. The choice of runtime and cache belongs to the machine that loads it.
 _SAVED_OPTIONS = (
     *("cuda_graphs", "max_cuda_graphs", "specialize_kernels", "auto_select_profiles"),
-    *("profiling_verbosity", "compute_capabilities"),
+    *("profiling_verbosity", "compute_capabilities", "refuse_new_shapes"),
 )
 
 
 def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
-    program, options, writer = artifact.program, artifact.options, Writer(artifact.device)
+    options, writer = artifact.options, Writer(artifact.device)
     engines = []
     for engine in artifact.engines:
         engines.append(tables.encode_spec(engine.spec) | {"plan": writer.part(engine.plan)})
@@ -34,7 +36,7 @@ def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
             "checks": [*map(checks.encode, engine.checks)],
             "checked_on": engine.checked_on,
         }
-    state = zip(program.state, artifact.state, strict=True)
+    state = artifact.state.items()
     versions = {"trtcompile": __version__, "torch": torch.__version__}
     document = {
         "versions": versions | {"tensorrt": str(artifact.library)},
@@ -43,13 +45,31 @@ def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
         "table": tables.encode_table(artifact.table),
         "engines": engines,
         "state": [{"name": name, "tensor": writer.tensor(value)} for name, value in state],
-        "program": writer.graph(program.code, is_program=True),
-        "mutated_inputs": list(program.mutated_inputs),
-        "capturable": program.capturable,
         "choices": tables.encode_choices(artifact.choices),
         "report": tables.encode_report(artifact.report),
     }
-    return document, writer.parts
+    only, *others = artifact.variants
+    if not others and only.table == artifact.table:
+        return document | _encode_program(only, writer), writer.parts
+    variants = [
+        _encode_program(variant, writer)
+        | {"profiles": list(variant.profiles), "table": tables.encode_table(variant.table)}
+        | {"num_engines": len(variant.engines), "buffers": list(variant.program.state)}
+        for variant in artifact.variants
+    ]
+    return document | {"variants": variants}, writer.parts
+
+
+def _encode_program(variant: Variant, writer: Writer) -> dict[str, Any]:
+    program = variant.program
+    return {
+        "program": writer.graph(program.code, is_program=True),
+        "mutated_inputs": list(program.mutated_inputs),
+        "capturable": program.capturable,
+        "inductor": program.uses_inductor,
+        "prepared": [[profile, list(map(list, shapes))] for profile, shapes in variant.prepared],
+        "cuts": list(map(tables.encode_cut, variant.cuts)),
+    }
 
 
 def built_by(document: Any) -> Library:
@@ -61,34 +81,64 @@ def decode(document: Any, parts: Sequence[bytes], device: torch.device) -> Artif
     saved = {k: values.decode(v) for k, v in document["options"].items() if k in _SAVED_OPTIONS}
     signature = signatures.decode(document["signature"])
     table = tables.decode_table(document["table"])
-    engines = tuple(_decode_engine(data, reader) for data in typed(document["engines"], list))
-    if any(len(engine.spec.table.names) != len(table.names) for engine in engines):
-        raise ValueError("an engine has other profiles than the model")
+    engines = [_decode_engine(data, reader) for data in typed(document["engines"], list)]
     state = {typed(x["name"], str): reader.tensor(x["tensor"]) for x in document["state"]}
     leaves = sum(spec.num_leaves for spec in signature.arguments.values())
-    counts = {leaves - len(signature.constants), document["program"]["inputs"] - len(state)}
-    if counts != {len(table.inputs)}:
-        raise ValueError("its signature, profiles and program differ in their inputs")
-    if len(typed(document["program"]["output"], list)) != signature.output.num_leaves:
-        raise ValueError("its signature and program differ in their outputs")
-    program = Program(
-        reader.graph(document["program"], [len(engine.spec.table.inputs) for engine in engines]),
-        tuple(state),
-        tuple(index(i, len(table.inputs)) for i in document["mutated_inputs"]),
-        typed(document["capturable"], bool),
-    )
+    if leaves - len(signature.constants) != len(table.inputs):
+        raise ValueError("its signature and profiles differ in their inputs")
+    whole = {"profiles": range(len(table.names)), "num_engines": len(engines), "buffers": state}
+    variants = []
+    for data in document.get("variants") or [document | whole]:
+        count = index(data["num_engines"], len(engines) + 1)
+        variants.append(_decode_variant(data, reader, tuple(engines[:count]), table, signature))
+        del engines[:count]
+        if not state.keys() >= set(variants[-1].program.state):
+            raise ValueError("a program names a buffer that it lacks")
     return Artifact(
         signature,
         table,
-        program,
-        engines,
-        tuple(state.values()),
+        tuple(variants),
+        state,
         device,
         built_by(document),
         Options(**saved),
         tables.decode_choices(document["choices"]) if "choices" in document else Choices(),
         tables.decode_report(document["report"]),
     )
+
+
+def _decode_variant(
+    data: Any,
+    reader: Reader,
+    engines: tuple[EngineArtifact, ...],
+    declared: ProfileTable,
+    signature: Signature,
+) -> Variant:
+    table, buffers = tables.decode_table(data["table"]), tuple(data["buffers"])
+    profiles = tuple(index(profile, len(declared.names)) for profile in data["profiles"])
+    if {len(x.names) for x in (table, *(e.spec.table for e in engines))} != {len(profiles)}:
+        raise ValueError("an engine has other profiles than the model")
+    kinds = [[(x.dtype, len(x.ranges[0])) for x in each.inputs] for each in (table, declared)]
+    if kinds[0] != kinds[1] or data["program"]["inputs"] != len(table.inputs) + len(buffers):
+        raise ValueError("its profiles and program differ in their inputs")
+    if len(typed(data["program"]["output"], list)) != (outputs := signature.output.num_leaves):
+        raise ValueError("its signature and program differ in their outputs")
+    program = Program(
+        reader.graph(data["program"], [len(engine.spec.table.inputs) for engine in engines]),
+        buffers,
+        tuple(index(i, len(table.inputs)) for i in data["mutated_inputs"]),
+        typed(data["capturable"], bool),
+        typed(data.get("inductor", False), bool),
+    )
+    cuts = tuple(tables.decode_cut(cut, table, outputs) for cut in data.get("cuts", []))
+    optima = [(profile, table.corner(profile, "opt")) for profile in range(len(profiles))]
+    prepared = tuple(
+        Shapes(index(profile, len(profiles)), tables.decode_shapes(shapes))
+        for profile, shapes in data.get("prepared", optima)
+    )
+    if "prepared" in data and not all(table.accepts(x.shapes, x.profile) for x in prepared):
+        raise ValueError("a shape to prepare lies outside its profile")
+    return Variant(profiles, table, program, engines, prepared, cuts)
 
 
 def _decode_engine(data: Any, reader: Reader) -> EngineArtifact:

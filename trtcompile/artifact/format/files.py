@@ -61,6 +61,10 @@ def write(path: Path, document: Any, parts: list[container.Part], external: bool
             old_data.unlink()
 
 
+def holding_parts(path: Path, document: Any) -> Path:
+    return _data_path(path, document) or path
+
+
 def _data_path(path: Path, document: Any) -> Path | None:
     if "data" not in document:
         return None

@@ -8,9 +8,11 @@ from trtcompile.artifact.bindings import EngineSpec, OutputSpec
 from trtcompile.artifact.choices import FORMS, Choices
 from trtcompile.artifact.format import values
 from trtcompile.artifact.format.container import index, typed
-from trtcompile.artifact.report import EngineSummary, Fallback, Repair, Report
+from trtcompile.artifact.padding import Cut
+from trtcompile.artifact.report import EngineSummary, Fallback, Repair, Report, Tuning
+from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.formula import OPERATORS, Formula
-from trtcompile.profiles.input import Range
+from trtcompile.profiles.input import Range, Shape, ShapeRange
 from trtcompile.profiles.table import Condition, InputSpec, ProfileTable
 
 
@@ -20,6 +22,7 @@ def encode_table(table: ProfileTable) -> dict[str, Any]:
             "name": spec.name,
             "dtype": spec.dtype and values.enum_name(spec.dtype),
             "ranges": [[list(axis) for axis in shape] for shape in spec.ranges],
+            "buckets": spec.buckets and _encode_buckets(spec.buckets),
         }
         for spec in table.inputs
     ]
@@ -44,7 +47,13 @@ def encode_spec(spec: EngineSpec) -> dict[str, Any]:
         {"name": out.name, "dtype": values.enum_name(out.dtype), "updates": out.updates}
         for out in spec.outputs
     ]
-    return {"name": spec.name, "table": encode_table(spec.table), "outputs": outputs}
+    fixed = [list(map(list, shapes)) for shapes in spec.fixed]
+    return {
+        "name": spec.name,
+        "table": encode_table(spec.table),
+        "outputs": outputs,
+        "fixed": fixed,
+    }
 
 
 def decode_spec(data: Any) -> EngineSpec:
@@ -57,7 +66,24 @@ def decode_spec(data: Any) -> EngineSpec:
         )
         for out in typed(data["outputs"], list)
     )
-    return EngineSpec(typed(data["name"], str), table, outputs)
+    fixed = tuple(map(decode_shapes, data.get("fixed", [])))
+    if not all(any(table.accepts(x, i) for i in range(len(table.names))) for x in fixed):
+        raise ValueError("a fixed shape lies in no profile")
+    return EngineSpec(typed(data["name"], str), table, outputs, fixed)
+
+
+def decode_shapes(data: Any) -> tuple[Shape, ...]:
+    return tuple(tuple(typed(size, int) for size in shape) for shape in data)
+
+
+def encode_cut(cut: Cut) -> list[Any]:
+    return [cut.output, cut.axis, _encode_formula(cut.size)]
+
+
+def decode_cut(data: Any, table: ProfileTable, num_outputs: int) -> Cut:
+    output, axis, size = data
+    axis = None if axis is None else index(axis, 64)
+    return Cut(index(output, num_outputs), axis, _decode_formula(size, table.inputs))
 
 
 def encode_report(report: Report) -> dict[str, Any]:
@@ -68,6 +94,7 @@ def encode_report(report: Report) -> dict[str, Any]:
                 "ops": e.num_ops,
                 "bytes": e.plan_bytes,
                 "table": encode_table(e.table),
+                "fixed": e.num_fixed,
             }
             for e in report.engines
         ],
@@ -76,6 +103,8 @@ def encode_report(report: Report) -> dict[str, Any]:
         ],
         "target": report.target,
         "repairs": [[r.ops, r.problem, r.remedy] for r in report.repairs],
+        "variants": list(report.variants),
+        "tunings": list(map(encode_tuning, report.tunings)),
     }
 
 
@@ -86,6 +115,7 @@ def decode_report(data: Any) -> Report:
             typed(e["ops"], int),
             typed(e["bytes"], int),
             decode_table(e["table"]),
+            num_fixed=typed(e.get("fixed", 0), int),
         )
         for e in typed(data["engines"], list)
     )
@@ -94,7 +124,20 @@ def decode_report(data: Any) -> Report:
         for f in typed(data["fallbacks"], list)
     )
     repairs = tuple(Repair(*(typed(x, str) for x in r)) for r in data.get("repairs", []))
-    return Report(engines, fallbacks, typed(data.get("target", ""), str), repairs)
+    variants = tuple(typed(reason, str) for reason in data.get("variants", []))
+    tunings = tuple(map(decode_tuning, data.get("tunings", [])))
+    target = typed(data.get("target", ""), str)
+    return Report(engines, fallbacks, target, repairs, variants, tunings)
+
+
+def encode_tuning(tuning: Tuning) -> list[Any]:
+    return [tuning.profile, list(map(list, tuning.candidates)), tuning.kept, tuning.tensorrt_share]
+
+
+def decode_tuning(data: Any) -> Tuning:
+    profile, listed, kept, share = data
+    candidates = tuple((typed(name, str), typed(result, float, str)) for name, result in listed)
+    return Tuning(typed(profile, str), candidates, index(kept, len(listed)), typed(share, float))
 
 
 def encode_choices(choices: Choices) -> dict[str, Any]:
@@ -119,7 +162,23 @@ def _decode_input(data: Any, num_profiles: int) -> InputSpec:
     ordered = all(lowest <= r.min <= r.opt <= r.max < 2**63 for shape in ranges for r in shape)
     if len(ranges) != num_profiles or len(ranks) != 1 or not (dtype or ranks == {1}) or not ordered:
         raise ValueError(f"input {name!r} does not have one valid range for each profile and axis")
-    return InputSpec(name, dtype, ranges)
+    buckets = data.get("buckets")
+    return InputSpec(name, dtype, ranges, buckets and _decode_buckets(buckets, ranges))
+
+
+def _encode_buckets(buckets: Buckets) -> dict[str, Any]:
+    axes = [[axis, list(sizes)] for axis, sizes in buckets.axes]
+    return {"axes": axes, "pad_value": values.encode(buckets.pad_value)}
+
+
+def _decode_buckets(data: Any, ranges: tuple[ShapeRange, ...]) -> Buckets:
+    axes = tuple(
+        (index(axis, len(ranges[0])), tuple(sorted(typed(size, int) for size in sizes)))
+        for axis, sizes in data["axes"]
+    )
+    if any(sizes[-1] < shape[axis].max for axis, sizes in axes for shape in ranges):
+        raise ValueError("an axis's buckets do not reach its maximum")
+    return Buckets(axes, typed(values.decode(data["pad_value"]), bool, int, float))
 
 
 def _encode_formula(formula: Formula) -> Any:

@@ -81,6 +81,7 @@ class CppExecutor:
                 name=spec.name,
                 table=native_table(spec.table),
                 outputs=[(out.name, _dtype_code(out.dtype), out.updates) for out in spec.outputs],
+                fixed=spec.fixed,
                 max_cuda_graphs=options.max_cuda_graphs if options.cuda_graphs else 0,
                 specialize_kernels=options.specialize_kernels,
                 kernels=engine.kernels,
@@ -98,6 +99,10 @@ class CppExecutor:
     @nvtx_verbosity.setter
     def nvtx_verbosity(self, verbosity: int) -> None:
         self._native.nvtx_verbosity = verbosity
+
+    @property
+    def replays(self) -> int:
+        return self._native.replays
 
     def kernels(self) -> bytes:
         return self._native.kernels()

@@ -34,7 +34,7 @@ class ReferenceExecutor:
         _say_once()
         self._spec, self._evaluate, self._device = spec, evaluate, device
         self._select = spec.table.selector(device)
-        self.last_profile = 0
+        self.last_profile = self.replays = 0
         self.nvtx_verbosity = 0
 
     def kernels(self) -> bytes:

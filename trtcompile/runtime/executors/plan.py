@@ -33,6 +33,7 @@ class Context:
     """An `IExecutionContext`, and how often its input shapes have changed."""
 
     handle: Any
+    profile: int
     lease: Lease = field(default_factory=Lease)
     shapes: list[Any] | None = None
     shape_changes: int = 0
@@ -47,7 +48,10 @@ def refusal(cause: str, device: torch.device) -> TensorRTError:
 
 
 class LoadedPlan:
-    """Binds and enqueues. The caller makes the device current, and makes one call at a time."""
+    """Binds and enqueues. The caller makes the device current, and makes one call at a time.
+
+    A `profile` here is one of the plan's, as `EngineSpec.plan_profile` gives it.
+    """
 
     def __init__(
         self, spec: EngineSpec, plan: bytes, device: torch.device, specialize: bool, kernels: bytes
@@ -68,10 +72,8 @@ class LoadedPlan:
         self.shape_tensors = {
             name: ctypes.c_int64() for name in ints if name not in self._empty_ints
         }
-        self._engine_scratch: int = self.engine.device_memory_size_v2
-        self._spare_slots = -(-self._engine_scratch // ALIGNMENT) * ALIGNMENT
-        #: After TensorRT's own part comes a slot for each binding, for those that bring no memory.
-        self.scratch_size = self._spare_slots + ALIGNMENT * self.engine.num_io_tensors
+        size_for = self.engine.get_device_memory_size_for_profile_v2
+        self._engine_scratch = list(map(size_for, range(self.engine.num_optimization_profiles)))
         self._config = self.engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -93,6 +95,10 @@ class LoadedPlan:
         self._contexts.clear()
         self._retired.clear()
         self._config = self._kernels = self.engine = self._runtime = None
+
+    def scratch_size(self, profile: int) -> int:
+        """After TensorRT's own part comes a slot for each binding that may bring no memory."""
+        return self._spare_slots(profile) + ALIGNMENT * self.engine.num_io_tensors
 
     def kernels(self) -> bytes:
         return bytes(self._kernels.serialize()) if self._kernels else b""
@@ -138,13 +144,17 @@ class LoadedPlan:
     ) -> None:
         handle = context.handle
         with checked(f"run {self._spec.name}"):
-            handle.set_device_memory(scratch, self._engine_scratch)
+            handle.set_device_memory(scratch, self._engine_scratch[context.profile])
+            slots = scratch + self._spare_slots(context.profile)
             bindings = addresses | dict.fromkeys(self._empty_ints, 0)
             for index, (name, address) in enumerate(bindings.items()):
                 # An empty tensor has no address, but TensorRT wants one.
-                address = address or scratch + self._spare_slots + ALIGNMENT * index
+                address = address or slots + ALIGNMENT * index
                 _require(handle.set_tensor_address(name, address), f"bind {name}")
             _require(handle.execute_async_v3(stream), f"run {self._spec.name}")
+
+    def _spare_slots(self, profile: int) -> int:
+        return -(-self._engine_scratch[profile] // ALIGNMENT) * ALIGNMENT
 
     def _create(self, profile: int, idle: cuda.Stream) -> Context:
         with checked(f"create a context for profile {profile}"):
@@ -152,7 +162,7 @@ class LoadedPlan:
             _require(handle, "create a context")
             _require(handle.set_optimization_profile_async(profile, idle.handle), "set a profile")
         idle.synchronize()  # setting a profile may queue copies
-        return Context(handle)
+        return Context(handle, profile)
 
 
 def _require(result: object, action: str) -> None:

@@ -14,6 +14,10 @@ class Executor(Protocol):
     #: A value of TensorRT's ProfilingVerbosity, for calls from now on.
     nvtx_verbosity: int
 
+    @property
+    def replays(self) -> int:
+        """How many calls have launched a CUDA graph."""
+
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         """Checks the inputs against `profile`, or selects one for AUTO, and runs the engine."""
 

@@ -14,14 +14,14 @@ from trtcompile import torch_internals
 from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.errors import TensorRTError
 from trtcompile.options import Options
+from trtcompile.profiles.input import Shape
+from trtcompile.profiles.table import shapes_of
 from trtcompile.runtime import cuda
 from trtcompile.runtime.capture import Graph, unless_synchronizing
 from trtcompile.runtime.executors.plan import Lease, LoadedPlan
 from trtcompile.runtime.executors.workspace import ALIGNMENT, Block, Workspace
 from trtcompile.runtime.graph_cache import MAX_STAGED_BYTES, GraphCache
-from trtcompile.target.library import (
-    trt,
-)
+from trtcompile.target.library import trt
 from trtcompile.target.quirks import Quirk
 from trtcompile.target.target import Target
 
@@ -60,7 +60,7 @@ class PythonExecutor:
         )
         self._uses_graphs = options.cuda_graphs and self._can_capture
         weakref.finalize(self, _close, os.getpid(), self.plan, workspace)
-        self.last_profile = 0
+        self.last_profile = self.replays = 0
         self.nvtx_verbosity = int(self.plan.engine.profiling_verbosity)
 
     def kernels(self) -> bytes:
@@ -76,7 +76,9 @@ class PythonExecutor:
             return self._leases.pop(stream, None)
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
-        self.last_profile = profile = self._select(inputs, profile)
+        self.last_profile = declared = self._select(inputs, profile)
+        shapes = shapes_of(inputs)
+        profile = self._spec.plan_profile(declared, shapes)
         dense = [x if type(x) is int else _bindable(x) for x in inputs]
         stream = torch_internals.current_raw_stream(self._device.index)
         workspace = self._workspace
@@ -88,14 +90,14 @@ class PythonExecutor:
                         "its plan takes a shape tensor. Compile it again, or do not capture it."
                     )
                 # The caller replays this whenever it likes, so it cannot share our scratch.
-                scratch = Block(self.plan.scratch_size, self._device)
+                scratch = Block(self.plan.scratch_size(profile), self._device)
                 outputs = self._enqueue(dense, profile, scratch, stream)
                 lease = self.plan.context(profile, workspace.side_stream).lease
                 self._leases.setdefault(stream, set()).add(lease)
             else:
                 workspace.fence.wait(stream)
                 try:
-                    outputs = self._launch(dense, profile, stream)
+                    outputs = self._launch(dense, shapes, profile, stream)
                     workspace.fence.mark(stream)
                 except BaseException:  # Ctrl-C too: part of the call may be in flight
                     with contextlib.suppress(TensorRTError), cuda.beside_captures():
@@ -108,10 +110,11 @@ class PythonExecutor:
                     outputs[position] = inputs[spec.updates].detach().copy_(outputs[position])
         return outputs
 
-    def _launch(self, inputs: list[Any], profile: int, stream: int) -> list[torch.Tensor]:
+    def _launch(
+        self, inputs: list[Any], shapes: Sequence[Shape], profile: int, stream: int
+    ) -> list[torch.Tensor]:
         seen = None
         if self._uses_graphs and not cuda.is_green(stream):
-            shapes = [x if type(x) is int else x.shape for x in inputs]
             addresses = [inputs[i].data_ptr() for i in self._updated]  # bound, not staged
             seen = self._graphs.visit((profile, *shapes, *addresses))
             if seen.graph:
@@ -122,7 +125,7 @@ class PythonExecutor:
                 workspace.fence.mark(stream)
                 workspace.fence.synchronize()
                 self.plan.renew(profile, workspace.side_stream)
-        scratch = workspace.scratch(self.plan.scratch_size)
+        scratch = workspace.scratch(self.plan.scratch_size(profile))
         scratch.use_on(stream)
         outputs = self._enqueue(inputs, profile, scratch, stream)
         if seen and seen.wants_capture and _has_work(outputs):
@@ -204,6 +207,7 @@ class PythonExecutor:
         for index, address, size in replay.inputs:
             cuda.copy(address, inputs[index].data_ptr(), size, stream)
         replay.graph.launch(stream)
+        self.replays += 1
         # All that follows overlaps with the GPU's work.
         outputs = self._allocate(inputs, [shape for shape, _, _ in replay.outputs])
         for output, (_, address, size) in zip(outputs, replay.outputs, strict=True):

@@ -1,6 +1,7 @@
 """The device memory that the engines of one model share, and the order in which they use it."""
 
 import threading
+import weakref
 
 import torch
 
@@ -36,15 +37,25 @@ class Workspace:
             self.fence = cuda.Fence()
             self.side_stream = cuda.Stream()
         self._scratch, self._staging = Block(0, device), Block(0, device)
+        self._blocks: list[weakref.ref[Block]] = []
+
+    @property
+    def bytes(self) -> int:
+        """With the older blocks that graphs still use."""
+        return sum(block.size for held in self._blocks if (block := held()))
 
     # A graph keeps the blocks that it was captured with, so growing drops no graph.
 
     def scratch(self, size: int) -> Block:
         if self._scratch.size < size:
-            self._scratch = Block(size, self.device)
+            self._scratch = self._allocate(size)
         return self._scratch
 
     def staging(self, size: int) -> Block:
         if self._staging.size < size:
-            self._staging = Block(1 << (size - 1).bit_length(), self.device)
+            self._staging = self._allocate(1 << (size - 1).bit_length())
         return self._staging
+
+    def _allocate(self, size: int) -> Block:
+        self._blocks.append(weakref.ref(block := Block(size, self.device)))
+        return block
