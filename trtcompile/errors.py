@@ -5,8 +5,12 @@ class TrtCompileError(Exception):
     """Base of every error that trtcompile raises."""
 
 
-class ProfileError(TrtCompileError, ValueError):
+class ProfileError(TrtCompileError, ValueError, RuntimeError):
     """A profile is malformed or unknown, or a shape fits none."""
+
+
+class HarmfulPadding(ProfileError):
+    """Padding to a bucket would change a result."""
 
 
 class OutOfRangeError(TrtCompileError, IndexError):

@@ -159,5 +159,5 @@ def test_a_part_that_does_not_build_falls_back(_registry):
 
     with pytest.warns(TrtCompileWarning, match="repaired 1 fault"):
         check(broken, X, engines=3, fallbacks=2, repairs=True)
-    with pytest.raises(TrtCompileError, match="no form of .cos.*it does not build"):
+    with pytest.raises(TrtCompileError, match=r"no form of .cos.*it does not build"):
         compile_model(torch.cos, X, require_full_compilation=True)

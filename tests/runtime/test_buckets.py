@@ -1,17 +1,30 @@
 """Calls are padded to buckets and cut back, and padding that would change a result is refused."""
 
+import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, RUNTIME, assert_matches, check, compile_model, stand_in
+from harness import (
+    DEVICE,
+    RUNTIME,
+    assert_close,
+    assert_matches,
+    check,
+    compile_model,
+    on_device,
+    stand_in,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import trtcompile
 from trtcompile import Input, ProfileError, TrtCompileWarning
+from trtcompile.runtime.module import CompiledModule as Module
+from trtcompile.runtime.variant import VariantRunner
 
 BUCKETS = {0: [1, 2, 4], 1: [4, 16]}
 
@@ -65,6 +78,56 @@ def test_each_bucket_is_a_checked_profile_that_no_public_count_includes(encoder)
     assert {check.call.shapes for check in engine.artifact.checks} >= set(buckets)
     assert (engine.num_optimization_profiles, engine.active_profile_index) == (1, 0)
     assert "6 fixed shape(s)" in str(encoder[1].report)
+
+
+def test_a_mask_that_is_only_indexed_is_padded_with_the_ids():
+    class Indexing(Encoder):
+        def forward(self, ids, mask):
+            batch, length = (torch.arange(n, device=ids.device) for n in ids.shape)
+            return super().forward(ids, mask.bool()[batch[:, None], length].long())
+
+    fast = check(Indexing(), request(3, 5), request(1, 2), inputs=[tokens(), tokens()])
+    assert len(fast.engines[0].spec.fixed) == 6
+    with pytest.raises(ProfileError, match=r"mask.shape\[1\] == ids.shape\[1\] to pad them"):
+        fast(request(3, 5)[0].to(DEVICE), request(3, 7)[1].to(DEVICE))
+
+
+def test_independent_axes_with_one_declaration_keep_their_own_buckets():
+    same = rows({0: [4, 16]})
+    call = torch.randn(3, 8), torch.randn(9, 8)
+    fast = check(lambda query, keys: query + keys.sum(0), call, inputs=[same, same])
+    assert len(fast.engines[0].spec.fixed) == 4
+
+
+def test_buckets_under_torch_compile():
+    model = Encoder().eval().to(DEVICE)
+    options = {"inputs": [tokens(), tokens()], "min_block_size": 1, "runtime": RUNTIME}
+    fast = torch.compile(model, backend="trtcompile", dynamic=True, options=options)
+    with torch.no_grad(), engine_shapes() as reached:
+        for shape in [(3, 5), (2, 3), (1, 9)]:
+            call = on_device(request(*shape))
+            assert_close(fast(*call), model(*call))
+    assert reached == [(4, 16), (2, 4), (1, 16)]
+
+
+def test_harmful_padding_is_an_error_under_torch_compile():
+    options = {"inputs": [rows({0: [4, 16]})], "min_block_size": 1}
+    fast = torch.compile(lambda x: x.mean(0), backend="trtcompile", dynamic=True, options=options)
+    with pytest.raises(ProfileError, match="axis 0"):
+        fast(torch.randn(3, 8, device=DEVICE))
+
+
+@contextlib.contextmanager
+def engine_shapes():
+    """The shape of the first input of each call that reaches a variant."""
+    reached, run = [], VariantRunner.run
+
+    def noting(self, inputs, *more):
+        reached.append(tuple(inputs[0].shape))
+        return run(self, inputs, *more)
+
+    with mock.patch.object(VariantRunner, "run", noting), mock.patch.object(Module, "warmup"):
+        yield reached
 
 
 def test_a_saved_model_pads_and_counts(encoder, tmp_path):

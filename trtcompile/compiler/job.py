@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import sympy
 import torch
 from torch import fx
 
 from trtcompile.artifact.signature import Signature
+from trtcompile.compiler import followers
 from trtcompile.options import Options
 from trtcompile.profiles import points
 from trtcompile.profiles.symbols import Point, Symbols
@@ -34,11 +36,27 @@ class Job:
 
     @functools.cached_property
     def ladders(self) -> list[points.Ladders]:
-        """By profile, the buckets of each symbol that has any."""
-        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
-        return points.ladders(self.table, self.symbols, traced)
+        """By profile, the buckets of each symbol that has any and follows no other."""
+        return [
+            {symbol: sizes for symbol, sizes in ladder.items() if symbol not in self.followers}
+            for ladder in self._declared_ladders
+        ]
+
+    @functools.cached_property
+    def followers(self) -> dict[sympy.Symbol, sympy.Symbol]:
+        return followers.followers(self.graph, self.symbols, self._declared_ladders)
 
     @functools.cached_property
     def fixed_points(self) -> list[tuple[int, Point]]:
         """Each profile with each of its buckets, or else with its optimum."""
-        return points.fixed_points(self.table, self.symbols, self.ladders)
+        return points.fixed_points(self.table, self.symbols, self.ladders, self.followers)
+
+    def with_followers_tied(self) -> "Job":
+        """Its table refuses the calls in which a follower differs from its leader."""
+        conditions = (*self.table.conditions, *followers.conditions(self.followers, self.symbols))
+        return replace(self, table=replace(self.table, conditions=conditions))
+
+    @functools.cached_property
+    def _declared_ladders(self) -> list[points.Ladders]:
+        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
+        return points.ladders(self.table, self.symbols, traced)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -65,8 +65,15 @@ def _check_tie(where: str, size: sympy.Expr, given: list[int] | None, ladder: La
         )
 
 
+def followed(point: Point, followers: Mapping[sympy.Symbol, sympy.Symbol]) -> Point:
+    return point | {symbol: point[leader] for symbol, leader in followers.items()}
+
+
 def fixed_points(
-    table: ProfileTable, symbols: Symbols, by_profile: Sequence[Ladders]
+    table: ProfileTable,
+    symbols: Symbols,
+    by_profile: Sequence[Ladders],
+    followers: Mapping[sympy.Symbol, sympy.Symbol],
 ) -> list[tuple[int, Point]]:
     """Pairs of a profile and sizes in it. An axis without buckets is at its optimum."""
     counts = [math.prod(map(len, ladder.values())) for ladder in by_profile]
@@ -82,7 +89,8 @@ def fixed_points(
         optimum = symbols.corner(profile, "opt")
         grid = (dict(zip(ladder, n, strict=True)) for n in itertools.product(*ladder.values()))
         # A condition, such as that one input is no longer than another, excludes some pairs.
-        valid = [p for x in grid if table.accepts(symbols.shapes(p := optimum | x), profile)]
+        every = (followed(optimum | sizes, followers) for sizes in grid)
+        valid = [point for point in every if table.accepts(symbols.shapes(point), profile)]
         for symbol, sizes in ladder.items():
             if unusable := sorted(set(sizes) - {point[symbol] for point in valid}):
                 needs = " and ".join(condition.text for condition in table.conditions)

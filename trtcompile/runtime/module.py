@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trtcompile.artifact.artifact import Artifact, EngineArtifact
+from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.report import Report
 from trtcompile.errors import FrozenWeights, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
@@ -57,6 +57,11 @@ class CompiledModule(Profiled):
         return dataclasses.replace(
             artifact, state=self._buffers_now(), options=self.placement.options
         )
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        """Those of `artifact` without their plans, which may have to be read from a file."""
+        return self._artifact.variants
 
     @property
     def engines(self) -> list[Engine]:

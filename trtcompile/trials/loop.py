@@ -28,7 +28,7 @@ class _Repaired(Exception):
 
 
 def compile_and_check(job: Job, choices: Choices) -> Artifact:
-    check_padding(job)
+    check_padding(job := job.with_followers_tied())
     repairs: list[Repair] = []
     passed: dict[tuple[str, str], EngineArtifact] = {}  # for the rounds after a repair
 

@@ -12,8 +12,9 @@ from trtcompile.artifact.checks import Fill
 from trtcompile.artifact.padding import Padding
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.pipeline import cuts
-from trtcompile.errors import ProfileError, TrtCompileWarning
+from trtcompile.errors import HarmfulPadding, TrtCompileWarning
 from trtcompile.graph import facts, kinds
+from trtcompile.profiles.points import followed
 from trtcompile.profiles.symbols import Point
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.indices import CheckedIndices
@@ -22,7 +23,7 @@ from trtcompile.trials.probes import attempts, fills
 
 
 def check_padding(job: Job) -> None:
-    """Pads one axis at a time, and raises a `ProfileError` that names the first that matters."""
+    """Pads one axis at a time, and raises an error that names the first that matters."""
     shown: dict[sympy.Symbol, bool] = {}
     for symbol, small, large in _cases(job):
         shown[symbol] = _Comparison(job, symbol, small, large).passes() or shown.get(symbol, False)
@@ -48,7 +49,8 @@ def _cases(job: Job) -> Iterator[tuple[sympy.Symbol, Point, Point]]:
                     (point for point in points if point[symbol] == size),
                     key=lambda point: (sum(n < 2 for n in point.values()), sum(point.values())),
                 )
-                smaller = (large | {symbol: n} for n in range(max(below + 1, 1), size))
+                padded = range(max(below + 1, 1), size)
+                smaller = (followed(large | {symbol: n}, job.followers) for n in padded)
                 valid = (x for x in smaller if job.table.accepts(job.symbols.shapes(x), profile))
                 if small := next(valid, None):
                     found.append((symbol, small, large))
@@ -108,7 +110,7 @@ class _Comparison:
         outputs = padding.cut(inputs, passed, outputs) if padding else outputs
         return [*outputs, *state.values(), *(inputs[index] for index in self._mutated)]
 
-    def _harm(self, problem: str) -> ProfileError:
+    def _harm(self, problem: str) -> HarmfulPadding:
         job, symbol = self._job, self._symbol
         triples = zip(job.table.inputs, self._shapes, job.symbols.shapes(self._large), strict=True)
         padded = [
@@ -117,7 +119,7 @@ class _Comparison:
             for axis in range(len(small))
             if spec.buckets and spec.dtype and small[axis] != large[axis]
         ]
-        return ProfileError(
+        return HarmfulPadding(
             f"Padding {' and '.join(padded)} changes the results: from {self._small[symbol]} to "
             f"{self._large[symbol]}, {problem}. Give the model a mask that hides the padding, "
             "set the pad_value that it ignores, or leave out this axis's buckets."

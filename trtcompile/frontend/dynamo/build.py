@@ -41,7 +41,8 @@ class Build:
         specs = {}
         for index in inputs:
             name, dtype, _ = capture.arguments[index]
-            specs[name] = InputSpec(name, dtype, tuple(ranges.shape(index, b) for b in distinct))
+            shapes = tuple(ranges.shape(index, sizes) for sizes in distinct)
+            specs[name] = InputSpec(name, dtype, shapes, capture.buckets(index))
         self.module = compile_declared(
             capture.module(inputs, {index: values[index] for index in weights}),
             Declaration(tuple(specs), {}, specs, len(specs)),
@@ -49,7 +50,9 @@ class Build:
             Choices(),
             strict=False,  # what a guard excludes, Dynamo sends to another graph
         )
-        program = self.module.artifact.program
+        if self.module.profile_table.has_buckets and not options.dryrun:
+            self.module.warmup()  # which nobody else can call
+        program = self.module.variants[-1].program
         #: The weights that the graph turned out to write to.
         self.state = {i for i in weights if capture.arguments[i].name in program.state}
         written = [inputs[position] for position in program.mutated_inputs]

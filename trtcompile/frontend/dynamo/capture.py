@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 from trtcompile.frontend.dynamo.floats import absorb_float
+from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import InputSpec
 from trtcompile.torch_internals import (
@@ -52,6 +53,9 @@ class Capture:
         self.floats: list[int] = []
         #: Each size that has a declared range in every profile.
         self.declared: list[tuple[sympy.Expr, tuple[Range, ...]]] = []
+        #: The declared buckets of each size, and the pad value of each argument that has them.
+        self._buckets: dict[sympy.Expr, tuple[int, ...]] = {}
+        self._pad_values: dict[int, Any] = {}
         #: The upper bounds given to `mark_dynamic`.
         self.marked: dict[sympy.Expr, int] = {}
 
@@ -85,6 +89,12 @@ class Capture:
         graph = copy.deepcopy(self._graph)
         return _Restated(fx.GraphModule(self.original, graph), self, inputs, weights)
 
+    def buckets(self, index: int) -> Buckets | None:
+        """An argument that was not declared is padded along with the sizes that it shares."""
+        sizes = enumerate(self.arguments[index].shape)
+        axes = tuple((axis, self._buckets[size]) for axis, size in sizes if size in self._buckets)
+        return Buckets(axes, self._pad_values.get(index, 0)) if axes else None
+
     def _read(
         self, index: int, node: fx.Node, origin: Any, value: Any, declared: Mapping[int, InputSpec]
     ) -> None:
@@ -101,6 +111,8 @@ class Capture:
             self.arguments[index] = Argument(node.name, dtype, shape)
             for axis, size in enumerate(shape):
                 self._note(size, value, axis, declared)
+            if (spec := declared.get(id(value))) and spec.buckets:
+                self._pad_values[index] = spec.buckets.pad_value
             # A buffer made under inference_mode is likely a cache, and its changes leave no trace.
             is_buffer = is_buffer_source(source) and not value.is_inference()
             is_weight = (is_buffer or isinstance(value, nn.Parameter)) and id(value) not in declared
@@ -112,6 +124,8 @@ class Capture:
     ) -> None:
         if (spec := declared.get(id(tensor))) and len(spec.ranges[0]) == tensor.ndim:
             self.declared.append((size, tuple(shape[axis] for shape in spec.ranges)))
+            if spec.buckets and size.is_Symbol and (sizes := dict(spec.buckets.axes).get(axis)):
+                self._buckets[size] = sizes
         if (maximum := marked_maximum(tensor, axis)) is not None:
             self.marked[size] = maximum
 

@@ -36,6 +36,11 @@ class Request:
                 "with ==. Write Input(x.shape, dtype=x.dtype), or None to leave one undeclared."
             )
         self.options = Options.parse(given)
+        if self.options.refuse_new_shapes:
+            raise TrtCompileError(
+                "refuse_new_shapes needs warmup(), which only trtcompile.compile's result has. "
+                "Under torch.compile, declare buckets and use torch.compiler.set_stance()."
+            )
         self._default_pin = AUTO if self.options.auto_select_profiles else 0
 
     def pin(self) -> int:

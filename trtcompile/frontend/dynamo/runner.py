@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from trtcompile.errors import (
+    HarmfulPadding,
     Mismatch,
     OutOfRangeError,
     TensorRTError,
@@ -132,7 +133,7 @@ class Runner:
                 build = Build(
                     self._capture, self._ranges, self._cache.indices, values, self._request.options
                 )
-            except (Warning, Mismatch):
+            except (Warning, Mismatch, HarmfulPadding):
                 raise  # the user has asked for an error
             except Exception as error:  # whatever went wrong, PyTorch can run the graph
                 log.debug("Compiling %s failed", self._name, exc_info=True)
