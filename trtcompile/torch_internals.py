@@ -243,6 +243,11 @@ def is_buffer_assignment(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")
 
 
+def original_symbol(size: torch.SymInt) -> Any:
+    """The size's expression as it was created, before any guard tied it to another or fixed it."""
+    return size.node._expr
+
+
 def saved_guards(program: Any) -> Sequence[str]:
     """The guards of a loaded `ExportedProgram`, as Python source over the arguments `L`."""
     return getattr(program, "_guards_code", ())

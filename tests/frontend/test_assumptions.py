@@ -1,4 +1,4 @@
-"""A model is refused or right at every size in its profiles, whatever tracing assumed."""
+"""A model is right at every size at which eager runs, whatever tracing assumed."""
 
 import pytest
 import torch
@@ -16,7 +16,8 @@ from harness import (
 from torch import nn
 from torch.export import Dim
 
-from trtcompile import ProfileError
+from trtcompile import Input, ProfileError
+from trtcompile.frontend.probing import Prober
 from trtcompile.trials.indices import BadIndex, CheckedIndices
 
 ROWS = ranged((1, 4), ((2, 4, 16), 4))
@@ -30,17 +31,21 @@ def rows(*counts):
     "model",
     [
         lambda x: x * 1.001 if x.shape[0] == 1 else x + 0,
-        lambda x: x.exp() if x.shape[0] > 1 else x.exp().double(),
-        lambda x: (x + 1, x + 2) if x.shape[0] == 1 else (x + 1,),
+        lambda x: x.exp() if x.shape[0] > 1 else x.exp().half(),
         lambda x: (x.add_(1) if x.shape[0] == 1 else x).sum() * 0,
         lambda x: F.pad(x * 2 if x.shape[0] == 1 else x * 3, (0, 1), value=-1e9),
         lambda x: F.pad(x * 2 if x.shape[0] == 1 else x * 3, (0, 99), value=-1e4) + x[:, :1],
     ],
-    ids=["values", "dtype", "outputs", "mutation", "one masked value", "mostly masked values"],
+    ids=["values", "dtype", "mutation", "one masked value", "mostly masked values"],
 )
-def test_a_branch_on_size_one_is_refused(model):
-    with pytest.raises(ProfileError, match=r"profile 0 allows args_0.shape\[0\] = 1.*branch"):
-        compile_model(model, [ROWS])
+def test_a_branch_on_size_one_gets_a_trace_of_its_own(model):
+    fast = check(model, *rows(1, 3), inputs=[ROWS], engines=2)
+    assert "Traced again for args_0.shape[0] == 1" in str(fast.report)
+
+
+def test_branches_return_the_same_structure():
+    with pytest.raises(ProfileError, match=r"another structure.*shape\[0\] == 1"):
+        compile_model(lambda x: (x + 1, x + 2) if x.shape[0] == 1 else (x + 1,), [ROWS])
 
 
 def test_other_rounding_at_size_one_is_no_branch_even_in_a_wider_result():
@@ -53,30 +58,36 @@ def test_other_rounding_at_size_one_is_no_branch_even_in_a_wider_result():
     assert_close(fast(x).half(), model(x).half())
 
 
-def test_a_branch_on_size_zero_is_refused():
-    with pytest.raises(ProfileError, match=r"= 0 .*another branch"):
-        compile_model(lambda x: x.sum() + (1 if x.shape[0] == 0 else 0), [ranged(((0, 2, 4),))])
+def test_a_branch_on_size_zero():
+    def model(x):
+        return x.sum() + (1 if x.shape[0] == 0 else 0)
+
+    calls = [(torch.randn(n),) for n in (0, 1, 3)]
+    check(model, *calls, inputs=[ranged(((0, 2, 4),))], engines=None, fallbacks=None)
 
 
-def test_a_branch_that_needs_another_axis_to_be_large_is_refused():
+def test_a_branch_that_needs_another_axis_to_be_large():
     def model(ids):
-        return ids * 2 if ids.shape[0] == 1 and ids.shape[1] > 6 else ids + 0
+        return ids * 2 if ids.shape[0] == 1 and ids.shape[1] > 6 else ids + 1
 
-    with pytest.raises(ProfileError, match=r"\(1, 8\)"):
-        compile_model(model, [ranged(((1, 2, 4), (2, 3, 8)), dtype=torch.int64)])
+    calls = [(torch.randint(2, 9, shape),) for shape in ((1, 6), (1, 7), (1, 8), (2, 8))]
+    check(model, *calls, inputs=[ranged(((1, 2, 4), (2, 3, 8)), dtype=torch.int64)], engines=3)
 
 
-def test_a_branch_on_one_of_several_alike_axes_is_refused():
+def test_a_branch_on_one_of_several_alike_axes():
     def model(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=bool(q.shape[2] > 1))
 
-    with pytest.raises(ProfileError, match=r"args_0.shape\[2\] = 1, args_1.shape\[2\] = 4"):
-        compile_model(model, [ranged((1, 2, (1, 4, 8), 16))] * 3)
+    calls = [[torch.randn(1, 2, n, 16) for n in (q, k, k)] for q, k in ((1, 1), (1, 5), (3, 3))]
+    check(model, *calls, inputs=[ranged((1, 2, (1, 4, 8), 16))] * 3, engines=2)
 
 
-def test_a_size_at_which_the_model_fails_is_refused():
-    with pytest.raises(ProfileError, match=r"= 0 .*the model fails"):
-        compile_model(lambda x: x.amax(0), [ranged(((0, 2, 4),))])
+def test_a_size_at_which_the_model_fails_is_refused_at_the_call():
+    fast = check(lambda x: x.amax(0), *rows(1, 4), inputs=[ranged(((0, 2, 4), 4))])
+    with pytest.raises(ProfileError, match=r"needs args_0.shape\[0\] != 0.*the model fails"):
+        fast(*on_device(rows(0)[0]))
+    with pytest.raises(ProfileError, match=r"profile 1 allows .* = 0 .*the model fails"):
+        compile_model(lambda x: x.amax(0), [ranged(((1, 2, 4),), (0,))])
 
 
 class Counter(nn.Module):
@@ -93,8 +104,7 @@ class Counter(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:The model's forward changes")
 def test_state_is_compared_but_not_changed():
-    with pytest.raises(ProfileError, match="another branch"):
-        compile_model(Counter(5), [ROWS])
+    check(Counter(5), *rows(1, 3, 1), inputs=[ROWS], engines=2)
     model = Counter(1)
     fast = compile_model(model, [ROWS])
     assert (model.total.item(), model.calls) == (0, 0)
@@ -110,18 +120,113 @@ def test_an_op_whose_shape_is_otherwise_at_size_one_runs_in_pytorch(thin):
     assert "a size is not as traced when args_0.shape[0] = 1" in str(fast.report)
 
 
+def test_a_buffer_that_one_branch_writes_is_current_in_the_other():
+    class Memo(Counter):
+        def forward(self, x):
+            return x * (self.total.add_(1) if x.shape[0] > 8 else self.total + 2)
+
+    check(Memo(1), *rows(3, 9, 3), inputs=[ROWS], engines=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "engines"),
+    [
+        (lambda x: x * 2 if x.shape[0] > 8 else x * 3, 2),
+        (lambda x: x * 2 if x.shape[0] != 11 else x * 3, 2),
+        (lambda x: x * 2 if x.shape[0] % 3 else x * 3 if x.shape[0] < 9 else x * 4, 3),
+    ],
+)
+def test_a_branch_inside_a_profile_splits_it(model, engines):
+    fast = check(model, *rows(*range(2, 17)), inputs=[ranged(((2, 4, 16), 4))], engines=engines)
+    assert "test_assumptions.py:" in str(fast.report)
+
+
+def test_a_branch_on_equal_sizes():
+    def model(a, b):
+        return a + b if a.shape[0] == b.shape[0] else a * b.sum(0)
+
+    calls = [(torch.randn(m, 4), torch.randn(n, 4)) for m, n in ((2, 2), (2, 5), (6, 3), (6, 6))]
+    check(model, *calls, inputs=[ranged(((2, 4, 6), 4))] * 2, engines=2)
+
+
+def test_a_size_that_fixes_a_loop_is_traced_for_each_value():
+    def model(x):
+        return sum(x[i] * i for i in range(x.shape[0]))
+
+    check(model, *rows(1, 2, 5), inputs=[ranged(((1, 2, 2), 4), (5, 4))], engines=3)
+    with pytest.raises(ProfileError, match=r"more than 8 further traces.*args_0.shape\[0\] == "):
+        compile_model(model, [ranged(((2, 4, 99), 4))])
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda x: x * 2 if x.shape[0] > 8 else x * 3, r"= 9 .*<= 8 \(from .*assumptions.py:\d+"),
-        (lambda x: x * 2 if x.shape[0] != 11 else x * 3, "= 11 "),
         (lambda x: x + torch.ones(8, 4, device=x.device)[: x.shape[0]], "<= 8"),
-        (lambda x: (x * 2).reshape(-1, 8), "= 3 "),
+        (lambda x: (x * 2).reshape(-1, 8), "the model fails"),
+        (lambda x: (x * 2 if x.shape[0] > 4 else x * 3).reshape(-1, 8), "the model fails"),
     ],
 )
-def test_a_guard_that_excludes_part_of_a_profile_is_an_error(model, message):
-    with pytest.raises(ProfileError, match=message):
-        compile_model(model, [ranged(((2, 4, 16), 4))])
+def test_sizes_at_which_eager_fails_are_checked_at_the_call(model, message):
+    fast = check(model, *rows(2, 8), inputs=[ranged(((2, 4, 15), 4))], engines=None, verify=True)
+    with pytest.raises(ProfileError, match=rf"has shape \(9, 4\), but the model needs .*{message}"):
+        fast(*on_device(rows(9)[0]))
+
+
+def test_one_input_may_need_to_be_no_longer_than_another():
+    inputs = [ranged(((2, 4, 8), 5)), ranged(((1, 3, 6), 1), dtype=torch.int64)]
+    calls = [(torch.randn(m, 5), torch.randint(5, (n, 1))) for m, n in ((2, 1), (6, 6), (8, 2))]
+    fast = check(lambda x, i: x.gather(1, i), *calls, inputs=inputs)
+    with pytest.raises(ProfileError, match="the model needs"):
+        fast(*on_device((calls[0][0], calls[1][1])))
+
+
+def test_a_unet_gets_a_range_of_resolutions():
+    def model(x):
+        half = F.max_pool2d(x, 3, 2, 1)
+        low = torch.cat([F.interpolate(F.max_pool2d(half, 3, 2, 1), scale_factor=2.0), half], 1)
+        return torch.cat([F.interpolate(low, scale_factor=2.0), x], 1)
+
+    calls = [(torch.randn(1, 2, h, w),) for h, w in ((8, 8), (12, 28), (32, 32))]
+    fast = check(model, *calls, inputs=[ranged((1, 2, (7, 16, 33), (8, 16, 32)))])
+    with pytest.raises(ProfileError, match="the model needs"):
+        fast(torch.randn(1, 2, 10, 8, device=DEVICE))
+
+
+def test_a_declared_step_spares_the_other_branch():
+    def model(x):
+        return x * 2 if x.shape[0] % 3 else x * 3
+
+    shapes = {"min_shape": (3, 4), "opt_shape": (6, 4), "max_shape": (21, 4)}
+    fast = check(model, *rows(3, 15), inputs=[Input(**shapes, multiple_of={-2: 3})], verify=True)
+    assert {check.call.shapes[0][0] for check in fast.engines[0].artifact.checks} == {3, 6}
+    with pytest.raises(ProfileError, match="a multiple of 3, as declared"):
+        fast(*on_device(rows(4)[0]))
+
+
+def test_shared_dims_tie_axes_that_the_model_does_not():
+    def declared(high=8, **more):
+        shapes = {"min_shape": (1, 4), "opt_shape": (2, 4), "max_shape": (high, 4)}
+        return Input(**shapes, shared_dims={0: "rows"}, **more)
+
+    def model(*xs):
+        return [x * 2 for x in xs]
+
+    calls = [(x, x + 1, x + 2) for (x,) in rows(1, 3, 8)]
+    fast = check(model, *calls, inputs=[declared(buckets={0: [2, 8]})] * 3)
+    assert len(fast.artifact.variants[0].prepared) == 2
+    with pytest.raises(ProfileError, match=r"needs args_2.shape\[0\] == args_0.shape\[0\]"):
+        fast(*on_device((*calls[0][:2], calls[1][2])))
+    with pytest.raises(ProfileError, match="shared_dims labels both"):
+        compile_model(model, [declared(), declared(9)])
+
+
+def test_the_model_is_run_no_more_often_for_more_inputs(monkeypatch):
+    runs, probe = [], Prober.probe
+    monkeypatch.setattr(Prober, "probe", lambda *args: runs.append(1) or probe(*args))
+    for count in (2, 20):
+        runs.clear()
+        compile_model(lambda *xs: [x * 2 for x in xs], [ROWS] * count)
+        assert 0 < len(runs) <= 2
 
 
 def test_questions_that_torch_asks_of_sizes_exclude_nothing():

@@ -8,6 +8,7 @@ import logging
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,19 +16,15 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from trtcompile.artifact.choices import Choices
+from trtcompile.artifact.variants import Part, joined
 from trtcompile.compiler.job import Job
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend import exported
-from trtcompile.frontend.assumptions import Assumptions
 from trtcompile.frontend.declaration import Declaration, normalize
-from trtcompile.frontend.export import export
-from trtcompile.frontend.guards import declared_ranges, guards
-from trtcompile.frontend.operand_types import check_operand_types
+from trtcompile.frontend.pieces import Tracer
 from trtcompile.frontend.replica import cloned, replica
-from trtcompile.frontend.unlifting import functional_graph
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options, pop_inputs
-from trtcompile.profiles.symbols import Symbols
 from trtcompile.runtime.isolation import prepare_worker
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
@@ -99,41 +96,37 @@ def compile_declared(
     choices: Choices,
     strict: bool,
 ) -> CompiledModule:
-    """Under `strict`, a guard that excludes part of a profile is an error; else calls check it."""
+    """Under `strict`, each branch within the profiles is served. Else calls check the guards."""
     table, device, options = declaration.table(), placement.device, placement.options
+    whole = declaration.region(table)
     target = Target.for_building(device, options.compute_capabilities)
     if not options.dryrun:
         prepare_worker(device, options)  # it starts while this process traces
+    eager = None
+    if isinstance(model, nn.Module):
+        eager = functools.partial(_run_unchanged, model, declaration)
     with tracing_alone():
-        if isinstance(model, ExportedProgram):
-            program, eager = model, None
-            ranges = declared_ranges(program)
-        else:
-            program = export(model, declaration, table, device)
-            eager, ranges = functools.partial(_run_unchanged, model, declaration), []
-        # Export leaves out the casts of an enclosing autocast; a second trace adds them.
-        graph = functional_graph(program, retrace=torch.is_autocast_enabled(device.type))
-        check_operand_types(graph, table)
-        _warn_if_training(graph)
+        pieces = Tracer(model, declaration, table, device, target.precision, eager, strict).pieces(
+            whole
+        )
+    _warn_if_training(pieces[0].graph)
 
-        traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-        symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
-        leaves = [leaf for _, leaf in declaration.variables]
-        assumptions = Assumptions(graph, table, symbols, device, target.precision, leaves, eager)
-        conditions = assumptions.check(ranges + guards(program), strict)
-    for node, reason in assumptions.misshapen.items():
-        facts.unknown_shape[node] = reason
-    table = dataclasses.replace(table, conditions=(*symbols.ties, *conditions))
-
-    signature = declaration.signature(program.call_spec.out_spec)
-    given = zip(graph.find_nodes(op="placeholder"), leaves, strict=True)
-    examples = {node.name: leaf for node, leaf in given if isinstance(leaf, torch.Tensor)}
-    job = Job(graph, signature, table, symbols, device, options, target, examples)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        with autocast_disabled():
-            artifact = compile_and_check(job, choices)
-        if options.verify:
-            Verifier(job, artifact, eager).check()
+    signature, parts = declaration.signature(pieces[0].output), []
+    for index, (graph, region, _, reason) in enumerate(pieces):
+        given = zip(graph.find_nodes(op="placeholder"), declaration.variables, strict=True)
+        examples = {node.name: x for node, (_, x) in given if isinstance(x, torch.Tensor)}
+        own = options
+        if index and options.debug_dir:
+            own = dataclasses.replace(own, debug_dir=Path(options.debug_dir, f"trace_{index}"))
+        job = Job(graph, signature, region.table, region.symbols, device, own, target, examples)
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            with autocast_disabled():
+                artifact = compile_and_check(job, choices)
+            if options.verify:
+                Verifier(job, artifact, eager).check()
+        parts.append(Part(artifact, region.profiles, reason))
+    conditions = (whole if pieces[1:] else pieces[0].region).table.conditions
+    artifact = joined(dataclasses.replace(table, conditions=conditions), parts)
     compiled = CompiledModule(artifact, placement)
     log.info("%s", compiled.report)
     return compiled

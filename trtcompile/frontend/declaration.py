@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 
 from trtcompile.artifact.signature import Signature
 from trtcompile.errors import ProfileError, TrtCompileError
-from trtcompile.profiles.input import Input, profile_label
+from trtcompile.profiles.input import Input, Range, profile_label
+from trtcompile.profiles.region import Region
+from trtcompile.profiles.symbols import axis_symbol
 from trtcompile.profiles.table import InputSpec, ProfileTable
-from trtcompile.torch_internals import pytree
+from trtcompile.torch_internals import PythonMod, pytree
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -84,6 +87,37 @@ class Declaration:
                 )
         names = self._profile_names()
         return ProfileTable(names, tuple(_spec(*pair, len(names)) for pair in self.variables))
+
+    @property
+    def steps(self) -> dict[sympy.Symbol, int]:
+        """What each axis is declared to be a multiple of."""
+        return {
+            axis_symbol(_spec(name, leaf, 1), axis): step
+            for name, leaf in self.variables
+            if isinstance(leaf, Input)
+            for axis, step in leaf.multiple_of.items()
+        }
+
+    def region(self, table: ProfileTable) -> Region:
+        """The calls that the table allows, and `shared_dims` and `multiple_of` too."""
+        first: dict[str, tuple[sympy.Symbol, list[Range]]] = {}
+        ties = []
+        for spec, (_, leaf) in zip(table.inputs, self.variables, strict=True):
+            for axis, label in leaf.shared_dims.items() if isinstance(leaf, Input) else ():
+                ours, ranges = axis_symbol(spec, axis), [shape[axis] for shape in spec.ranges]
+                theirs, their_ranges = first.setdefault(label, (ours, ranges))
+                if ranges != their_ranges:
+                    raise ProfileError(
+                        f"shared_dims labels both {theirs} and {ours} {label!r}, but their (min, "
+                        f"opt, max) are {[*map(tuple, their_ranges)]} and {[*map(tuple, ranges)]}. "
+                        "Give them the same ranges."
+                    )
+                ties += [sympy.Eq(ours, theirs)] if ours != theirs else []
+        region = Region.whole(table, ties)
+        for axis, step in self.steps.items():
+            multiple = sympy.Eq(PythonMod(axis, step), 0)
+            region = region.assuming(multiple, f"{axis} to be a multiple of {step}, as declared")
+        return region
 
     def signature(self, output: pytree.TreeSpec) -> Signature:
         return Signature(

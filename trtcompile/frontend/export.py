@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,59 +19,76 @@ from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend import operand_types
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.exported import user_inputs
-from trtcompile.frontend.guards import guards
+from trtcompile.frontend.guards import guards, noting_comparisons
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
 from trtcompile.frontend.replica import cloned, replica
 from trtcompile.frontend.state import tracing_inner_assignments
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.symbols import excludes_only_0_or_1
 from trtcompile.profiles.table import InputSpec, ProfileTable, is_static
-from trtcompile.torch_internals import IntWrapper, own_buffers, rnns_as_loops
+from trtcompile.torch_internals import IntWrapper, own_buffers, pytree, rnns_as_loops
 
 #: Keeps a size above 1 through a few slices and halvings, and keeps most of its divisors.
 _ROOM = 32
 
 
-class _Trace(NamedTuple):
+class Untraceable(TrtCompileError):
+    """`torch.export` failed at every example shape."""
+
+
+class Trace(NamedTuple):
     program: ExportedProgram
+    #: The structure of the model's result.
+    output: pytree.TreeSpec
+    #: The sizes that the model's own code compared with something.
+    compared: tuple[sympy.Expr, ...] = ()
     #: The names of the plain numbers in the model that a call changes.
-    changed: list[str]
-    #: As `_specializations` counts them.
-    specializations: int
+    changed: tuple[str, ...] = ()
 
 
 @torch.backends.opt_einsum.flags(enabled=False)  # its search for an order fixes every size
 def export(
-    model: nn.Module, declaration: Declaration, table: ProfileTable, device: torch.device
-) -> ExportedProgram:
-    """`Dim.AUTO` lets the model tie axes and add guards freely; both are checked afterwards."""
+    model: nn.Module,
+    declaration: Declaration,
+    table: ProfileTable,
+    device: torch.device,
+    example: tuple[Shape, ...] | None = None,
+    exact: bool = False,
+) -> Trace:
+    """`Dim.AUTO` lets the model tie axes and add guards freely; both are checked afterwards.
+
+    The `example` is tried first, and with `exact` alone.
+    """
     failures = []
-    traces: list[_Trace] = []
-    first, *others = dict.fromkeys(_example_shapes(table))
+    traces: list[tuple[int, Trace]] = []
+    first, *others = dict.fromkeys([*([example] if example else []), *_example_shapes(table)])
+    room = math.lcm(_ROOM, *declaration.steps.values())
+    candidates = [first] if exact else [first, *others[:1], _enlarged(table, first, room)]
     # Other shapes cover an optimum at which the axes do not fit together, or that is special: two
     # axes happen to be equal, or something derived, such as x[1:], has size 1.
-    for shapes in dict.fromkeys([first, *others[:1], _enlarged(table, first)]):
+    for shapes in dict.fromkeys(candidates):
         # To choose a kernel for attention, torch compares sizes, and so ties those that happen to
         # be equal. The math backend asks nothing, but a `view` may refuse its result's strides.
         for attention in (sdpa_kernel(SDPBackend.MATH), nullcontext()):
             try:
                 with attention:
-                    traces.append(_trace(model, declaration, table, shapes, device, bool(traces)))
+                    trace = _trace(model, declaration, table, shapes, device, bool(traces))
+                traces.append((_specializations(trace.program, table), trace))
                 break
             except Exception as error:
                 failures.append((shapes, error))
-        if traces and not traces[-1].specializations:
+        if traces and not traces[-1][0]:
             break
     if traces:
-        program, changed, _ = min(traces, key=lambda trace: trace.specializations)
-        if changed:
+        _, trace = min(traces, key=lambda pair: pair[0])
+        if changed := trace.changed:
             warnings.warn(
                 f"The model's forward changes {', '.join(changed)}, but the compiled model repeats "
                 "the values of its first call. Keep such state in a buffer.",
                 TrtCompileWarning,
                 stacklevel=2,
             )
-        return program
+        return trace
     shapes, cause = failures[1]
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
@@ -82,7 +100,7 @@ def export(
             "Check that the model takes such inputs, or use torch.compile(backend='trtcompile'), "
             "which runs in Python what it cannot trace."
         )
-    raise TrtCompileError(
+    raise Untraceable(
         f"torch.export could not trace {type(model).__name__} for {given}. {fix}\n"
         f"{type(cause).__name__}: {cause}"
     ) from cause
@@ -95,7 +113,7 @@ def _trace(
     shapes: tuple[Shape, ...],
     device: torch.device,
     as_loops: bool,
-) -> _Trace:
+) -> Trace:
     """Torch infers an RNN's shapes by unrolling it, or with `as_loops` by a slower loop."""
     pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
     values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
@@ -105,14 +123,17 @@ def _trace(
         dynamic[value] = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
     args, kwargs = declaration.call(values)
     changed: list[str] = []
+    sizes: list[sympy.Expr] = []
 
     def run_export() -> ExportedProgram:
         with (
             _exportable(model, as_loops) as (copied, originals),
             _noting_changed_numbers(copied, changed),
             tracing_inner_assignments(copied),
+            noting_comparisons() as compared,
         ):
             program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
+            sizes[:] = {size.node.expr for size in compared}
             for held in (program.constants, program.state_dict):
                 held.update({name: originals.get(id(x), x) for name, x in held.items()})
         return program
@@ -124,7 +145,7 @@ def _trace(
         if may_be_mistraced(program.graph):
             with Respelled():
                 program = run_export()
-    return _Trace(program, list(dict.fromkeys(changed)), _specializations(program, table))
+    return Trace(program, program.call_spec.out_spec, tuple(sizes), tuple(dict.fromkeys(changed)))
 
 
 @contextmanager
@@ -192,10 +213,10 @@ def _kinds(spec: InputSpec) -> dict[int, Any]:
     return {axis: (ranges[axis], ranges[:axis].count(ranges[axis])) for axis in _dynamic_axes(spec)}
 
 
-def _enlarged(table: ProfileTable, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+def _enlarged(table: ProfileTable, shapes: tuple[Shape, ...], room: int) -> tuple[Shape, ...]:
     """Perhaps beyond the profiles, which is harmless: the guards are checked within them."""
     kinds = dict.fromkeys(kind for spec in table.inputs for kind in _kinds(spec).values())
-    extra = {kind: _ROOM * (index + 1) for index, kind in enumerate(kinds)}
+    extra = {kind: room * (index + 1) for index, kind in enumerate(kinds)}
     return tuple(
         tuple(n + extra.get(_kinds(spec).get(axis), 0) for axis, n in enumerate(shape))
         for spec, shape in zip(table.inputs, shapes, strict=True)

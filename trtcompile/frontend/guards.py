@@ -1,6 +1,10 @@
 """Reads the conditions on sizes under which a program was traced."""
 
+import inspect
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +13,11 @@ import torch
 from torch.export import ExportedProgram
 
 from trtcompile.frontend.exported import as_traced, user_inputs
-from trtcompile.torch_internals import saved_guards
+from trtcompile.profiles.symbols import axis_symbol
+from trtcompile.profiles.table import ProfileTable, is_static
+from trtcompile.torch_internals import original_symbol, saved_guards
 
-_TORCH = Path(torch.__file__).parent
+_TORCH, _OURS = (f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
 class Guard(NamedTuple):
@@ -46,10 +52,69 @@ def declared_ranges(program: ExportedProgram) -> list[Guard]:
     ]
 
 
+def specializations(program: ExportedProgram, table: ProfileTable) -> list[Guard]:
+    """Equations of `axis_symbol`s, for what the input shapes of the trace cannot express.
+
+    These are each dynamic axis that it fixes, and each `a.shape[0] == b.shape[0]` in the model's
+    own code that came out true.
+    """
+    variables = [x for x in user_inputs(program) if isinstance(x, torch.Tensor | torch.SymInt)]
+    sizes = {
+        axis_symbol(spec, axis): size
+        for spec, x in zip(table.inputs, variables, strict=False)
+        for axis, size in enumerate(getattr(x, "shape", [x]))
+        if not is_static([shape[axis] for shape in spec.ranges])
+    }
+    traced = {axis: size for axis, size in sizes.items() if isinstance(size, torch.SymInt)}
+    axes = {original_symbol(size): axis for axis, size in traced.items()}
+    env: Any = next((size.node.shape_env for size in traced.values()), None)
+    equations = {
+        guard.expr.xreplace(axes): origin
+        for guard in (env.guards if env else ())
+        if isinstance(guard.expr, sympy.Eq) and guard.expr.free_symbols <= axes.keys()
+        if (origin := _origin(guard.sloc)) and not origin.startswith(_OURS)
+    }
+    fixed = [sympy.Eq(axis, int(size)) for axis, size in sizes.items() if str(size).isdigit()]
+    tied = [x for x in equations if all(side.is_Symbol for side in x.args)]
+    return [Guard(x, equations.get(x, "code that needs a fixed size")) for x in fixed + tied]
+
+
+@contextmanager
+def noting_comparisons() -> Iterator[list[torch.SymInt]]:
+    """Collects the sizes that this thread's model code compares with something else.
+
+    Torch answers `x.shape[0] == 1` without a guard, so nothing else shows that it was asked.
+    """
+    compared: list[torch.SymInt] = []
+    tracer = threading.get_ident()
+
+    def noting(original: Any) -> Any:
+        def compare(size: torch.SymInt, other: Any) -> Any:
+            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+            while caller.f_code.co_filename == torch.__file__:  # as for `if size:`
+                caller = caller.f_back
+            if threading.get_ident() == tracer and _is_model_code(caller.f_code.co_filename):
+                sides = [x for x in (size, other) if isinstance(x, torch.SymInt)]
+                if len({x.node.expr for x in sides}) == len(sides):
+                    compared.extend(sides)
+            return original(size, other)
+
+        return compare
+
+    with ExitStack() as cleanup:
+        for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+            cleanup.callback(setattr, torch.SymInt, name, original := getattr(torch.SymInt, name))
+            setattr(torch.SymInt, name, noting(original))
+        yield compared
+
+
+def _is_model_code(path: str) -> bool:
+    return not path.startswith(_TORCH) or path.startswith(_TORCH + "nn/")
+
+
 def _origin(location: Any) -> str:
     frame = location.framework_loc
-    path = Path(getattr(frame, "filename", str(frame)))
-    if path.is_relative_to(_TORCH) and not path.is_relative_to(_TORCH / "nn"):
+    if not _is_model_code(path := getattr(frame, "filename", str(frame))):
         return ""
     return f"{path}:{frame.lineno}" if hasattr(frame, "lineno") else str(frame)
 

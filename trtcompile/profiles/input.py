@@ -36,6 +36,7 @@ class Input:
 
     Each profile is a dict with `min_shape`, `opt_shape` and `max_shape` (or just `shape`) and
     an optional `name`. `buckets` maps axes to the sizes that calls are padded to, with `pad_value`.
+    `multiple_of` maps axes to steps, and `shared_dims` maps axes to labels that tie them.
     """
 
     def __init__(
@@ -49,7 +50,13 @@ class Input:
         dtype: torch.dtype = torch.float32,
         buckets: Mapping[int, Iterable[int]] | None = None,
         pad_value: float = 0,
+        multiple_of: Mapping[int, int] | None = None,
+        shared_dims: Mapping[int, str] | None = None,
+        name: str | None = None,
     ) -> None:
+        if not isinstance(name, str | None):
+            raise ProfileError(f"Input name must be a string, not {name!r}.")
+        self.name = name
         if not isinstance(dtype, torch.dtype):
             raise ProfileError(f"Input dtype must be a torch.dtype, not {dtype!r}.")
         self.dtype = dtype
@@ -68,6 +75,37 @@ class Input:
         by_axis = zip(*self.ranges, strict=True)
         limits = [(min(r.min for r in axis), max(r.max for r in axis)) for axis in by_axis]
         self.buckets = parse_buckets(buckets, pad_value, dtype, limits)
+        self.multiple_of: dict[int, int] = _by_axis(multiple_of, "multiple_of", len(limits))
+        self.shared_dims: dict[int, str] = _by_axis(shared_dims, "shared_dims", len(limits))
+        for axis, step in self.multiple_of.items():
+            self.multiple_of[axis] = self._checked_step(axis, step)
+        for axis, label in self.shared_dims.items():
+            if not isinstance(label, str) or not label:
+                raise ProfileError(
+                    f"Input shared_dims, axis {axis}: a label is a string, not {label!r}."
+                )
+
+    @property
+    def shape(self) -> Shape | dict[str, Shape]:
+        """The one shape, or else a dict of the least, the first profile's opt, and the greatest."""
+        whole = tuple(
+            Range(min(r.min for r in axis), axis[0].opt, max(r.max for r in axis))
+            for axis in zip(*self.ranges, strict=True)
+        )
+        shapes = _as_dict(whole)
+        return shapes["opt_shape"] if shapes["min_shape"] == shapes["max_shape"] else shapes
+
+    def example_tensor(self, optimization_profile_field: str | None = None) -> torch.Tensor:
+        """A CPU tensor of the "min_shape", "opt_shape" (the default) or "max_shape" of `shape`.
+
+        Floats are random, integers are 0, the safest index, and booleans are true.
+        """
+        if (key := optimization_profile_field or "opt_shape") not in _RANGE_KEYS:
+            raise ProfileError(f"example_tensor takes {' or '.join(_RANGE_KEYS)}, not {key!r}.")
+        shape = self.shape[key] if isinstance(self.shape, dict) else self.shape
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            return torch.rand(shape, device="cpu").to(self.dtype)
+        return torch.full(shape, self.dtype == torch.bool, dtype=self.dtype, device="cpu")
 
     @property
     def profiles(self) -> list[dict[str, Any]] | None:
@@ -89,15 +127,50 @@ class Input:
         fields = {"profiles": self.profiles} if self.profiles else _as_dict(self.ranges[0])
         if self.buckets:
             fields |= {"buckets": dict(self.buckets.axes), "pad_value": self.buckets.pad_value}
-        return f"Input({', '.join(f'{k}={v}' for k, v in fields.items())}, dtype={self.dtype})"
+        fields |= {k: v for k in ("multiple_of", "shared_dims", "name") if (v := getattr(self, k))}
+        return f"Input({', '.join(f'{k}={v!r}' for k, v in fields.items())}, dtype={self.dtype})"
+
+    def _checked_step(self, axis: int, step: Any) -> int:
+        where = f"Input multiple_of, axis {axis}"
+        if not _is_integer(step) or step < 1:
+            raise ProfileError(f"{where}: a step is an integer of 1 or more, not {step!r}.")
+        step = operator.index(step)
+        buckets = dict(self.buckets.axes).get(axis, ()) if self.buckets else ()
+        for size in (*(n for shape in self.ranges for n in shape[axis]), *buckets):
+            if size % step:
+                raise ProfileError(
+                    f"{where}: the declared size {size} is not a multiple of {step}. "
+                    f"Write {size - size % step} or {size - size % step + step}."
+                )
+        return step
 
 
-def profile_label(names: Sequence[str | None], index: int) -> str:
+def profile_label(names: Sequence[str | None] | Mapping[int, str | None], index: int) -> str:
     return f"profile {index}" if names[index] is None else f"profile {index} ({names[index]!r})"
 
 
 def _as_dict(axes: ShapeRange) -> dict[str, Any]:
     return {key: tuple(axis[i] for axis in axes) for i, key in enumerate(_RANGE_KEYS)}
+
+
+def _is_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
+def _by_axis(given: Any, option: str, rank: int) -> dict[int, Any]:
+    """The mapping, with its negative axes counted from the front."""
+    if not isinstance(given, Mapping | None):
+        raise ProfileError(f"Input {option} must be a dict with axes as its keys, not {given!r}.")
+    by_axis = {}
+    for named, value in (given or {}).items():
+        if not _is_integer(named) or not -rank <= named < rank:
+            raise ProfileError(
+                f"Input {option} names the axis {named!r}, but the input has rank {rank}."
+            )
+        if (axis := operator.index(named) % rank) in by_axis:
+            raise ProfileError(f"Input {option} names axis {axis} twice.")
+        by_axis[axis] = value
+    return by_axis
 
 
 def _parse_profiles(profiles: Any) -> tuple[tuple[str | None, ...], tuple[ShapeRange, ...]]:
@@ -148,7 +221,7 @@ def _parse_shape(shape: Any, where: str) -> Shape:
     if not isinstance(shape, list | tuple):
         raise ProfileError(f"{where} must be a tuple of sizes, not {shape!r}.")
     for axis, size in enumerate(shape):
-        if isinstance(size, bool) or not hasattr(size, "__index__") or not 0 <= size < 2**63:
+        if not _is_integer(size) or not 0 <= size < 2**63:
             raise ProfileError(
                 f"{where}, axis {axis}: a size is an integer of 0 or more, not {size!r}. "
                 "For a dynamic axis give min_shape, opt_shape and max_shape."

@@ -1,10 +1,9 @@
 """Turns profiles into ranges of shape symbols, and propagates those to any derived size."""
 
+import collections
+import copy
 import functools
-import itertools
-import math
-import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -12,66 +11,16 @@ import torch
 
 from trtcompile.errors import ProfileError, Unsupported
 from trtcompile.profiles import formula
+from trtcompile.profiles.domain import Domain, at_least
+from trtcompile.profiles.expressions import Point as Point
+from trtcompile.profiles.expressions import as_text, to_formula, wraps
+from trtcompile.profiles.expressions import evaluate as evaluate
+from trtcompile.profiles.expressions import excludes_only_0_or_1 as excludes_only_0_or_1
+from trtcompile.profiles.expressions import operation as operation
 from trtcompile.profiles.input import Range, Shape, profile_label
 from trtcompile.profiles.table import Condition, InputSpec, ProfileTable, is_static
-from trtcompile.torch_internals import ValueRanges, bound_sympy
-
-#: A value for each symbol.
-Point = dict[sympy.Symbol, int]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-#: Up to this many combinations of sizes are tried one by one where intervals are too coarse.
-_GRID_LIMIT = 4096
-
-_OPERATIONS = {
-    sympy_class: name
-    for name, classes in {
-        "add": "Add",
-        "mul": "Mul",
-        "floordiv": "FloorDiv CleanDiv",
-        "truediv": "IntTrueDiv FloatTrueDiv",
-        "mod": "Mod PythonMod",
-        "pow": "Pow PowByNatural FloatPow",
-        "abs": "Abs",
-        "min": "Min",
-        "max": "Max",
-        "floor": "floor FloorToInt",
-        "ceil": "ceiling CeilToInt",
-        "trunc": "TruncToInt",
-        "round": "RoundToInt",
-        "float": "ToFloat",
-        "sqrt": "OpaqueUnaryFn_sqrt",
-        "log2": "OpaqueUnaryFn_log2",
-        "eq": "Equality",
-        "ne": "Unequality",
-        "lt": "StrictLessThan",
-        "le": "LessThan",
-        "gt": "StrictGreaterThan",
-        "ge": "GreaterThan",
-        "and_": "And",
-        "or_": "Or",
-        "not": "Not",
-        "where": "Where",
-    }.items()
-    for sympy_class in classes.split()
-}
-
-
-def operation(expr: sympy.Basic) -> str:
-    """The name in `formula.OPERATORS` of an expression's outermost operation."""
-    if (name := _OPERATIONS.get(type(expr).__name__)) is None:
-        raise Unsupported(f"the size {expr} is not plain arithmetic")
-    return name
-
-
-def excludes_only_0_or_1(guard: sympy.Basic) -> bool:
-    """Whether a guard says that an extent is not 0 or not 1, as torch assumes of every size."""
-    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1) and not _wraps(guard.lhs)
-
-
-def _wraps(expr: sympy.Basic) -> bool:
-    return any(_OPERATIONS.get(type(e).__name__) == "mod" for e in sympy.preorder_traversal(expr))
 
 
 class Symbols:
@@ -81,29 +30,75 @@ class Symbols:
     Ours stand in for them without it, and are named after the axis that they are read from.
     """
 
-    def __init__(self, table: ProfileTable, traced: Sequence[Sequence[Any]]) -> None:
-        """`traced` holds the symbolic shape of each of the table's inputs."""
+    def __init__(
+        self,
+        table: ProfileTable,
+        traced: Sequence[Sequence[Any]],
+        equal: Sequence[sympy.Basic] = (),
+        profiles: Sequence[int] | None = None,
+    ) -> None:
+        """`traced` holds the symbolic shape of each of the table's inputs.
+
+        Axes also share a symbol if `equal` has an equation of their `axis_symbol`s.
+        """
         self.names = table.names
-        self.ranges: dict[sympy.Symbol, tuple[Range, ...]] = {}
+        #: Which of the declared profiles these are, and the sizes that each allows.
+        self.profiles = tuple(range(len(table.names)) if profiles is None else profiles)
+        self.domains = tuple(Domain({}, {}) for _ in table.names)
         self._inputs = table.inputs
         self._ours: dict[sympy.Symbol, sympy.Expr] = {}
+        self._by_name: dict[str, sympy.Expr] = {}
+        self._labels: dict[sympy.Symbol, sympy.Symbol] = {}
         self._sources: dict[sympy.Symbol, formula.Formula] = {}
         self._known: dict[sympy.Expr, tuple[Range, ...]] = {}
-        axes = [
-            (i, axis, _to_sympy(size))
+        self._equal: dict[str, list[str]] = collections.defaultdict(list)
+        for relation in equal:
+            if isinstance(relation, sympy.Eq) and all(side.is_Symbol for side in relation.args):
+                for a, b in (relation.args, relation.args[::-1]):
+                    self._equal[str(a)].append(str(b))
+        axes = {
+            (i, axis): _to_sympy(size)
             for i, shape in enumerate(traced)
             for axis, size in enumerate(shape)
-        ]
-        defining = [
-            entry
-            for entry in sorted(axes, key=lambda entry: not entry[2].is_Symbol)
-            if self._define(*entry)
-        ]
+        }
+        plain_first = sorted(axes, key=lambda place: not axes[place].is_Symbol)
+        defining = {place for place in plain_first if self._define(*place, axes[place])}
         self._shapes = [tuple(map(self.expr, shape)) for shape in traced]
+        for i, axis in axes:
+            self._by_name[_axis_name(table.inputs[i], axis)] = self._shapes[i][axis]
         #: What a call must satisfy besides lying in a profile.
-        self.ties = [
-            tie for entry in axes if (tie := self._tie(*entry[:2], defines=entry in defining))
-        ]
+        self.ties = [tie for place in axes if (tie := self._tie(*place, place in defining))]
+
+    @functools.cached_property
+    def ranges(self) -> dict[sympy.Symbol, tuple[Range, ...]]:
+        return {s: tuple(domain.range(s) for domain in self.domains) for s in self._sources}
+
+    @property
+    def table(self) -> ProfileTable:
+        """The inputs, with the ranges that these symbols leave them."""
+        inputs = []
+        for spec, shape in zip(self._inputs, self._shapes, strict=True):
+            axes = list(map(self.range, shape))
+            ranges = tuple(tuple(axis[p] for axis in axes) for p in range(len(self.names)))
+            inputs.append(spec._replace(ranges=ranges))
+        return ProfileTable(self.names, tuple(inputs))
+
+    def assuming(self, relation: sympy.Basic) -> "Symbols":
+        """The symbols where `relation` holds. A profile in which it never does is left out."""
+        parts = enumerate(domain.where(relation) for domain in self.domains)
+        return self.within({index: part for index, part in parts if part})
+
+    def within(self, parts: dict[int, Domain]) -> "Symbols":
+        """With only these of its profiles, each narrowed to a domain."""
+        narrowed = copy.copy(self)
+        vars(narrowed).pop("ranges", None)
+        vars(narrowed).update(
+            names=tuple(self.names[p] for p in parts),
+            profiles=tuple(self.profiles[p] for p in parts),
+            domains=tuple(parts.values()),
+            _known={},
+        )
+        return narrowed
 
     def knows(self, value: Any) -> bool:
         """Whether a traced size follows from the inputs' shapes, and not from tensor data."""
@@ -121,42 +116,57 @@ class Symbols:
             raise Unsupported("a size depends on tensor data")
         return sympy.sympify(traced.xreplace(self._ours))
 
+    def describe(self, traced: sympy.Basic) -> str:
+        """A traced condition by the names of axes, even of those that the profiles fix."""
+        ours = self.expr(traced)
+        return as_text(traced.xreplace(self._labels) if ours.is_Atom else ours)
+
+    def adopt(self, expr: sympy.Basic) -> sympy.Basic:
+        """In terms of our symbols, an expression of `axis_symbol`s or of another trace's."""
+        return sympy.sympify(expr.xreplace({s: self._by_name[s.name] for s in expr.free_symbols}))
+
     def range(self, expr: sympy.Expr) -> tuple[Range, ...]:
         """For each profile, a range that holds every value that the integer `expr` takes in it."""
         if expr not in self._known:
-            self._known[expr] = tuple(self._range(expr, p) for p in range(len(self.names)))
+            self._known[expr] = tuple(_range(expr, domain) for domain in self.domains)
         return self._known[expr]
 
     def decide(self, relation: sympy.Basic) -> bool | None:
         """The truth of `relation` if it is provably the same at every size, else None."""
         verdicts: set[bool] = set()
-        if not relation.free_symbols <= self.ranges.keys():
+        if not relation.free_symbols <= self._sources.keys():
             return None
-        for profile in range(len(self.names)):
-            if (bounds := self._bounds(relation, profile)).is_singleton():
+        for domain in self.domains:
+            if (bounds := domain.bounds(relation)).is_singleton():
                 verdicts.add(bool(bounds.lower))
-            elif self._is_small(relation, profile):
-                verdicts.update(bool(value) for _, value in self._sweep(relation, profile))
+            elif domain.is_small(relation.free_symbols):
+                verdicts.update(bool(value) for _, value in domain.sweep(relation))
             else:
                 return None
         return verdicts.pop() if len(verdicts) == 1 else None
 
     def counterexamples(self, relation: sympy.Basic, profile: int) -> list[Point]:
         """Sizes in the profile at which `relation` fails. A large profile is only sampled."""
-        if self._bounds(relation, profile) == ValueRanges(sympy.true, sympy.true):
+        domain = self.domains[profile]
+        if domain.bounds(relation).lower:
             return []
-        return [point for point, holds in self._sweep(relation, profile) if not holds]
+        return [point for point, holds in domain.sweep(relation, whole=True) if not holds]
 
     def corner(self, profile: int, which: str) -> Point:
         """Every symbol at the profile's "min", "opt" or "max"."""
         return {symbol: getattr(ranges[profile], which) for symbol, ranges in self.ranges.items()}
+
+    def snapped(self, profile: int, point: Point) -> Point:
+        """With each size rounded up to one that its symbol can have."""
+        values = self.domains[profile].values
+        return {symbol: at_least(size, values[symbol]) for symbol, size in point.items()}
 
     def shapes(self, point: Point) -> list[Shape]:
         return [tuple(evaluate(size, point) for size in shape) for shape in self._shapes]
 
     def formula(self, expr: sympy.Basic) -> formula.Formula:
         """`expr` as arithmetic on the shapes of the model's inputs."""
-        return _formula(expr, self._sources)
+        return to_formula(expr, self._sources)
 
     def _declared(self, index: int, axis: int) -> tuple[Range, ...]:
         return tuple(shape[axis] for shape in self._inputs[index].ranges)
@@ -165,10 +175,16 @@ class Symbols:
         """Takes a symbol's ranges from this axis, if its size is `scale * symbol + offset`."""
         offset, term = size.as_coeff_Add()
         scale, symbol = term.as_coeff_Mul()
+        name, source = _axis_name(self._inputs[index], axis), ("size", index, axis)
+        partners = [self._by_name[x] for x in self._equal[name] if x in self._by_name]
+        if partners and size.is_Symbol:
+            self._ours.setdefault(symbol, partners[0])
+            self._labels.setdefault(symbol, sympy.Symbol(name, integer=True))
         if not symbol.is_Symbol or symbol in self._ours or scale < 1:
+            if size in self._ours:
+                self._by_name[name] = self._ours[size]
             return False
         scale, offset = int(scale), int(offset)
-        name, source = _axis_name(self._inputs[index], axis), ("size", index, axis)
         if size != symbol:
             name = f"(({name} - {offset}) // {scale})"
             source = ("floordiv", ("add", source, -offset), scale)  # type: ignore[assignment]
@@ -179,11 +195,15 @@ class Symbols:
                 raise self._disagreement(index, axis, profile, f"needs the form {size}")
             ranges.append(Range(low, max(low, (declared.opt - offset) // scale), high))
         if is_static(ranges):
-            self._ours[symbol] = sympy.Integer(ranges[0].min)
+            ours = sympy.Integer(ranges[0].min)
         else:
             sign = {"nonnegative": True} if min(r.min for r in ranges) >= 0 else {}
-            ours = self._ours[symbol] = sympy.Symbol(name, integer=True, **sign)
-            self.ranges[ours], self._sources[ours] = tuple(ranges), source
+            ours = sympy.Symbol(name, integer=True, **sign)
+            self._sources[ours] = source
+            for domain, (low, best, high) in zip(self.domains, ranges, strict=True):
+                domain.values[ours], domain.best[ours] = range(low, high + 1), best
+        self._ours[symbol] = self._by_name[name] = ours
+        self._labels[symbol] = sympy.Symbol(name, integer=True)
         return True
 
     def _tie(self, index: int, axis: int, defines: bool) -> Condition | None:
@@ -203,66 +223,35 @@ class Symbols:
         return Condition(holds, f"{_axis_name(self._inputs[index], axis)} == {size}")
 
     def _disagreement(self, index: int, axis: int, profile: int, claim: str) -> ProfileError:
+        label = profile_label(
+            dict(zip(self.profiles, self.names, strict=True)), self.profiles[profile]
+        )
         return ProfileError(
-            f"input {self._inputs[index].name!r}, {profile_label(self.names, profile)}, axis "
+            f"input {self._inputs[index].name!r}, {label}, axis "
             f"{axis} has {_triple(self._declared(index, axis)[profile])}, but the model {claim}. "
             "Declare ranges that agree."
         )
 
-    def _range(self, expr: sympy.Expr, profile: int) -> Range:
-        best = evaluate(expr, self.corner(profile, "opt"))
-        # Intervals are exact unless a symbol occurs twice, as in s - s // 2, or wraps around.
-        coarse = expr.count(sympy.Symbol) > len(expr.free_symbols) or _wraps(expr)
-        if coarse and self._is_small(expr, profile):
-            values = [value for _, value in self._sweep(expr, profile)]
-            return Range(min(values), best, max(values))
-        bounds = self._bounds(expr, profile)
-        if not (bounds.lower.is_Integer and bounds.upper.is_Integer):
-            raise Unsupported(f"the size {expr} has no finite range")
-        return Range(int(bounds.lower), best, int(bounds.upper))
 
-    def _bounds(self, expr: sympy.Basic, profile: int) -> ValueRanges:
-        ranges = {s: self.ranges[s][profile] for s in expr.free_symbols}
-        return bound_sympy(expr, {s: ValueRanges(r.min, r.max) for s, r in ranges.items()})
-
-    def _is_small(self, expr: sympy.Basic, profile: int) -> bool:
-        ranges = (self.ranges[s][profile] for s in expr.free_symbols)
-        return math.prod(r.max - r.min + 1 for r in ranges) <= _GRID_LIMIT
-
-    def _sweep(self, expr: sympy.Basic, profile: int) -> Iterator[tuple[Point, Any]]:
-        """The value of `expr` at every size, or if those are many, at corners and a sample."""
-        symbols = sorted(expr.free_symbols, key=str)
-        ranges = [self.ranges[s][profile] for s in symbols]
-        grid: Iterable[Sequence[int]]
-        if self._is_small(expr, profile):
-            grid = itertools.product(*(range(r.min, r.max + 1) for r in ranges))
-        else:
-            draw = random.Random(0).randint
-            sample = ([draw(r.min, r.max) for r in ranges] for _ in range(_GRID_LIMIT))
-            grid = itertools.chain(itertools.product(*ranges), sample)
-        plain = _formula(expr, {symbol: ("size", 0, i) for i, symbol in enumerate(symbols)})
-        for sizes in grid:
-            try:
-                yield dict(zip(symbols, sizes, strict=True)), formula.evaluate(plain, [sizes])
-            except ZeroDivisionError:
-                continue  # the model fails at this size as well
+def axis_symbol(spec: InputSpec, axis: int) -> sympy.Symbol:
+    """Stands for an axis before there is a trace. `Symbols.adopt` gives it its meaning."""
+    return sympy.Symbol(_axis_name(spec, axis), integer=True)
 
 
-def evaluate(expr: sympy.Basic, point: Point) -> Any:
-    return formula.evaluate(_formula(expr, point), ())
-
-
-def _formula(expr: sympy.Basic, leaves: dict[sympy.Symbol, Any]) -> formula.Formula:
-    if expr.is_Symbol:
-        return leaves[expr]
-    if expr in (sympy.true, sympy.false):
-        return bool(expr)
-    if expr.is_Number:
-        return int(expr) if expr.is_Integer else float(expr)
-    name, operands = operation(expr), [_formula(operand, leaves) for operand in expr.args]
-    if len(operands) <= 2 or name == "where":
-        return name, *operands
-    return functools.reduce(lambda a, b: (name, a, b), operands)
+def _range(expr: sympy.Expr, domain: Domain) -> Range:
+    best = evaluate(expr, domain.best)
+    if expr.is_Atom:
+        return domain.range(expr) if expr.is_Symbol else Range(best, best, best)
+    # Intervals are exact unless a symbol occurs twice, as in s - s // 2, wraps around, or is bound
+    # to another by a relation.
+    coarse = expr.count(sympy.Symbol) > len(expr.free_symbols) or wraps(expr) or domain.relations
+    if coarse and domain.is_small(expr.free_symbols):
+        values = [value for _, value in domain.sweep(expr)]
+        return Range(min(values), best, max(values))
+    bounds = domain.bounds(expr)
+    if not (bounds.lower.is_Integer and bounds.upper.is_Integer):
+        raise Unsupported(f"the size {expr} has no finite range")
+    return Range(int(bounds.lower), best, int(bounds.upper))
 
 
 def _to_sympy(value: Any) -> sympy.Expr:

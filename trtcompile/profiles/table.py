@@ -1,6 +1,7 @@
 """Checks a call's inputs and selects the profile that serves it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -88,7 +89,7 @@ class ProfileTable:
         """The first profile that holds these shapes, whose ranks and static axes are right."""
         for profile in range(len(self.names)) if pinned == AUTO else (pinned,):
             if self.holds(shapes, profile):
-                self._check_conditions(shapes)
+                self.check_conditions(shapes)
                 return profile
         raise self._no_fit(shapes, pinned)
 
@@ -106,6 +107,16 @@ class ProfileTable:
         return all(allowed.min <= size <= allowed.max for allowed, size in sizes) and all(
             formula.evaluate(condition.holds, shapes) for condition in self.conditions
         )
+
+    def conditions_met(self, shapes: Sequence[Shape]) -> int:
+        """How many hold before the first that does not."""
+        met = (formula.evaluate(condition.holds, shapes) for condition in self.conditions)
+        return len(list(itertools.takewhile(bool, met)))
+
+    def check_conditions(self, shapes: Sequence[Shape]) -> None:
+        if broken := self.conditions[self.conditions_met(shapes) :]:
+            given = self._given(shapes, sorted(formula.inputs_of(broken[0].holds)))
+            raise ProfileError(f"{given}, but the model needs {broken[0].text}.")
 
     @property
     def has_buckets(self) -> bool:
@@ -142,12 +153,6 @@ class ProfileTable:
                 f"Expected {len(self.inputs)} inputs ({names}), but got {len(described)}."
             )
         return tuple(_check_input(*x, device) for x in zip(self.inputs, described, strict=True))
-
-    def _check_conditions(self, shapes: Sequence[Shape]) -> None:
-        for condition in self.conditions:
-            if not formula.evaluate(condition.holds, shapes):
-                given = self._given(shapes, sorted(formula.inputs_of(condition.holds)))
-                raise ProfileError(f"{given}, but the model needs {condition.text}.")
 
     def _given(self, shapes: Sequence[Shape], indices: Sequence[int]) -> str:
         return " and ".join(_given(self.inputs[i], shapes[i]) for i in indices)

@@ -55,8 +55,10 @@ class Routes:
             if variant.table.accepts(shapes, profile := variant.profiles.index(declared)):
                 break
         else:
-            if runners:
-                variant.table.select(shapes, profile)  # which may tell more
+            # Conditions begin with the branches that led to a trace, so the closest tells most.
+            tables = [runner.variant.table for runner in runners]
+            for table in sorted(tables, key=lambda table: -table.conditions_met(shapes)):
+                table.check_conditions(shapes)
             raise ProfileError(f"No trace of the model takes the shapes {_text(shapes)}.")
         call = Shapes(profile, bucket := variant.table.padded(shapes, profile))
         padding = None

@@ -158,7 +158,8 @@ def _points(
             where, point = BETWEEN, {s: (size + lowest[s]) // 2 for s, size in point.items()}
         # A condition may ask for a multiple of something, so look a little further down.
         nearby = ({s: max(n - n % step, lowest[s]) for s, n in point.items()} for step in _STEPS)
-        if (allowed := next(filter(is_allowed, nearby), None)) is not None and allowed not in seen:
+        allowed = next(filter(is_allowed, (symbols.snapped(profile, point), *nearby)), None)
+        if allowed is not None and allowed not in seen:
             seen.append(allowed)
             yield where if allowed == point else BETWEEN, allowed
 
