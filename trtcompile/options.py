@@ -43,6 +43,10 @@ class Options:
     compute_capabilities: Collection[str] = ()
     cache: bool = True
     cache_dir: str | os.PathLike | None = None
+    # Tuning
+    tune: bool = False
+    tuning_budget: int | float = 120
+    max_variant_bytes: int = 1 << 30
     # Checking
     verify: bool | None = None
     check_indices: bool = False
@@ -134,6 +138,8 @@ _LIMITS = {
     "workspace_size": (0, None),
     "optimization_level": (0, 5),
     "max_cuda_graphs": (1, None),
+    "tuning_budget": (0, None),
+    "max_variant_bytes": (0, None),
 }
 
 

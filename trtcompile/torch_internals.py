@@ -52,6 +52,7 @@ _LAZY = {
     "decomposition_table": "torch._decomp:decomposition_table",
     "IntWrapper": "torch.export.dynamic_shapes:_IntWrapper",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "inductor": "torch._inductor:compile",
     "dynamo_config": "torch._dynamo:config",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "LocalSource": "torch._dynamo.source:LocalSource",

@@ -39,6 +39,17 @@ CASES = {
     "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
     "attention": (Attend, [(1, 2, 1, 16), (1, 2, (2, 4, 8), 16)], {}),
     "convolution": (lambda: nn.Conv2d(3, 8, 5, 2, 2), [((1, 2, 3), 3, 12, 12)], {}),
+    "convolution.depthwise": (
+        lambda: nn.Conv2d(4, 4, (3, 2), (2, 1), (2, 0), (1, 2), groups=4),
+        [((1, 2, 3), 4, (5, 8, 12), 7)],
+        {},
+    ),
+    "mean": (
+        lambda: nn.Sequential(nn.GroupNorm(2, 4), Function(lambda x: x * x.mean((-1, 2), True))),
+        [((1, 2, 3), 4, (5, 8, 12), 7)],
+        {},
+    ),
+    "group_norm": (lambda: nn.GroupNorm(2, 4), [((1, 2, 3), 4, (5, 8, 12), 7)], {}),
     "max_pool": (lambda: nn.MaxPool2d(3, 2, 1), [((1, 2, 3), 3, 12, 12)], {}),
 }
 

@@ -22,7 +22,10 @@ FORMS = {
     "attention.split_k": ("whole", "split"),
     "attention.scores": ("half", "float32"),
     "convolution.stem": ("direct", "space_to_depth"),
+    "convolution.depthwise": ("layer", "shifts"),
     "max_pool": ("layer", "slices"),
+    "mean": ("at_once", "by_axis"),
+    "group_norm": ("means", "layer"),
 }
 
 

@@ -12,8 +12,9 @@ from trtcompile.artifact.signature import Signature
 from trtcompile.compiler import followers
 from trtcompile.options import Options
 from trtcompile.profiles import points
+from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Point, Symbols
-from trtcompile.profiles.table import ProfileTable
+from trtcompile.profiles.table import InputSpec, ProfileTable
 from trtcompile.target.target import Target
 
 
@@ -50,6 +51,27 @@ class Job:
     def fixed_points(self) -> list[tuple[int, Point]]:
         """Each profile with each of its buckets, or else with its optimum."""
         return points.fixed_points(self.table, self.symbols, self.ladders, self.followers)
+
+    @functools.cached_property
+    def optima(self) -> dict[int, Point]:
+        """By profile, the sizes at which its optimum runs: its own, or those of its bucket."""
+        found: dict[int, Point] = {}
+        for profile, point in self.fixed_points:  # in ascending order
+            optimum = self.symbols.corner(profile, "opt")
+            if all(point[symbol] >= size for symbol, size in optimum.items()):
+                found.setdefault(profile, point)
+        return found
+
+    def at(self, profile: int, point: Point) -> "Job":
+        """For these sizes alone."""
+        inputs = tuple(
+            InputSpec(spec.name, spec.dtype, (tuple(Range(n, n, n) for n in shape),))
+            for spec, shape in zip(self.table.inputs, self.symbols.shapes(point), strict=True)
+        )
+        table = ProfileTable((self.table.names[profile],), inputs)
+        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
+        symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
+        return replace(self, table=table, symbols=symbols)
 
     def with_followers_tied(self) -> "Job":
         """Its table refuses the calls in which a follower differs from its leader."""

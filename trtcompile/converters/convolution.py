@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtcompile.converters.forms import space_to_depth
+from trtcompile.converters.forms import depthwise, space_to_depth
 from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import per_axis
@@ -64,6 +64,8 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
+    if depthwise.is_taken(x, weight, groups):
+        return depthwise.as_shifts(x, weight, bias, stride, dilation, before, after, out.shape)
     target, shape = x.net.target, out.shape
     dilation = [step if total else 1 for step, total in zip(dilation, reach, strict=True)]
     is_matmul = not max(reach) and max(stride) == groups == 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trtcompile.converters.forms import long_means
 from trtcompile.converters.registry import aten, converter
 from trtcompile.errors import Unsupported
 from trtcompile.network.size import Dim
@@ -52,7 +53,20 @@ def group_norm(
     *_: Any,
 ) -> Tensor:
     grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:])))
-    return _affine(_standardized(grouped, [2], eps).reshape(x.shape), weight, bias).to(x.dtype)
+    net = x.net
+    if isinstance(groups, int) and net.takes("group_norm", "layer", by_default=False):
+        scale, shift = (
+            net.constant(torch.full((1, groups, 1), n, device="cpu")) for n in (1.0, 0.0)
+        )
+        y = net.layer(
+            "normalization_v2", grouped.precise(), scale, shift, axis_mask([2]), epsilon=eps
+        )
+    elif long_means.is_by_axis(x, range(2, x.ndim)):
+        rows = x.shape[1] // groups * math.prod(x.shape[2:-1])
+        y = _standardized(x.reshape((x.shape[0], groups, rows, x.shape[-1])), [2, 3], eps)
+    else:
+        y = _standardized(grouped, [2], eps)
+    return _affine(y.reshape(x.shape), weight, bias).to(x.dtype)
 
 
 @converter(aten.batch_norm)
@@ -114,8 +128,8 @@ def batch_norm_no_training(*args: Any) -> list[Tensor]:
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     """In float32, with a mean of 0 and a variance of 1 over these axes."""
     x = x.precise()
-    centered = x - x.reduce("AVG", axes, keepdim=True)
-    return centered * _rsqrt((centered * centered).reduce("AVG", axes, keepdim=True) + eps)
+    centered = x - long_means.mean(x, axes)
+    return centered * _rsqrt(long_means.mean(centered * centered, axes) + eps)
 
 
 def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

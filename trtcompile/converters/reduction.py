@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trtcompile.converters.forms import long_means
 from trtcompile.converters.registry import Result, aten, converter, prims
 from trtcompile.network.size import Dim, always_at_most
 from trtcompile.network.tensor import Tensor, iota, where
@@ -34,6 +35,8 @@ def _finish(x: Tensor, out: Result) -> Tensor:
 
 
 def _mean(x: Tensor, dims: Dims) -> Tensor:
+    if isinstance(dims, Sequence) and long_means.is_by_axis(x, dims):
+        return long_means.mean(x, dims)
     count = _count(x, dims)
     return _fold("AVG", x, dims) if always_at_most(1, count) else _fold("SUM", x, dims) / count
 

@@ -9,24 +9,25 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from trtcompile import torch_internals
 from trtcompile.artifact.program import engine_called
 
 
 class _Compiled(nn.Module):
+    """Serves the shapes of its first call, with its weights frozen."""
+
     def __init__(self, ops: fx.GraphModule) -> None:
         super().__init__()
-        self.ops = torch.compile(ops, dynamic=False, fullgraph=True, options={"freezing": True})
+        self._ops = ops
+        self._compiled: Any = None
 
     def forward(self, *values: Any) -> Any:
-        # Dynamo would compile again for each grad mode and kind of tensor, even inside a capture.
-        with torch.inference_mode(False), torch.no_grad():
-            return self.ops(*map(_plain, values))
-
-
-def _plain(value: Any) -> Any:
-    if not torch.is_tensor(value):
-        return value
-    return (value.clone() if value.is_inference() else value.detach()).contiguous()
+        inputs = [x.contiguous() if torch.is_tensor(x) else x for x in values]
+        if self._compiled is None:
+            with torch_internals.compile_lock, torch.inference_mode(False), torch.no_grad():
+                examples = [x.clone() if torch.is_tensor(x) else x for x in inputs]
+                self._compiled = torch_internals.inductor(self._ops, examples, {"freezing": True})
+        return self._compiled(*inputs)
 
 
 def with_inductor(code: fx.GraphModule) -> fx.GraphModule:

@@ -17,6 +17,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from trtcompile.runtime.worker import serve; serve()"
 )
+
+#: Makes of a worker the context in which this thread waits for it.
+WHILE_WAITING: ContextVar[Any] = ContextVar("trtcompile_waiting", default=contextlib.nullcontext)
 
 
 class Crash(TensorRTError):
@@ -131,7 +135,7 @@ class Worker:
     def wait(self, listener: Callable[..., Any] | None = None) -> Any:
         """The result of the latest call."""
         result, errors = None, []
-        with self._stopping_on_failure():
+        with self._stopping_on_failure(), WHILE_WAITING.get()(self):
             while self._pending:
                 match self._channel.receive():
                     case "log", name, level, message:

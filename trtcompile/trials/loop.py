@@ -17,6 +17,7 @@ from trtcompile.trials.blame import Suspect
 from trtcompile.trials.checking import Fault, checked_engine
 from trtcompile.trials.padding import check_padding
 from trtcompile.trials.repair import describe, repair
+from trtcompile.trials.tuning.search import tuned
 from trtcompile.trials.verdicts import Verdict
 
 #: After this many repairs, a stage that still fails goes to PyTorch whole.
@@ -49,6 +50,8 @@ def compile_and_check(job: Job, choices: Choices) -> Artifact:
             change, made = _mend(job, choices, failure, give_up=len(repairs) >= _MAX_REPAIRS)
         choices |= change
         repairs.append(made)
+    if job.options.tune and not job.options.dryrun:
+        artifact = tuned(job, artifact, _faultless)
     if repairs:
         listed = "".join(f"\n- {made}" for made in repairs)
         message = f"trtcompile repaired {len(repairs)} fault(s) in this model's engines:{listed}"
@@ -73,6 +76,13 @@ def _tried(draft: Draft) -> EngineArtifact:
             return engine
         verdict.note_pass(checked)
     return checked
+
+
+def _faultless(draft: Draft) -> EngineArtifact:
+    try:
+        return _tried(draft)
+    except _Repaired as known:
+        raise TrtCompileError(known.args[1].problem) from None
 
 
 def _mend(

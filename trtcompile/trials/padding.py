@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 
-from trtcompile.artifact.checks import Fill
 from trtcompile.artifact.padding import Padding
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.pipeline import cuts
@@ -19,7 +18,7 @@ from trtcompile.profiles.symbols import Point
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.indices import CheckedIndices
 from trtcompile.trials.interpreter import Step, call, run_nodes
-from trtcompile.trials.probes import attempts, fills
+from trtcompile.trials.probes import made_up_inputs
 
 
 def check_padding(job: Job) -> None:
@@ -70,8 +69,7 @@ class _Comparison:
     def passes(self) -> bool:
         """False if no made-up input tells. Raises if the results differ."""
         job = self._job
-        specs = zip(job.table.inputs, self._placeholders, strict=True)
-        for tried in attempts([fills(job, n) if x.dtype else [Fill("counting")] for x, n in specs]):
+        for tried in made_up_inputs(job, self._small):
             try:
                 baseline = Baseline(
                     self._run(tried, call),
@@ -94,13 +92,10 @@ class _Comparison:
             return True
         return False
 
-    def _run(
-        self, tried: tuple[Fill, ...], step: Step, padding: Padding | None = None
-    ) -> list[Any]:
+    def _run(self, tried: list[Any], step: Step, padding: Padding | None = None) -> list[Any]:
         """The outputs, the buffers, and the inputs that the call wrote to."""
         job, graph = self._job, self._job.graph
-        each = enumerate(zip(tried, job.table.inputs, self._shapes, strict=True))
-        inputs = [fill.make(spec.dtype, shape, i, job.device) for i, (fill, spec, shape) in each]
+        inputs = [x.clone() if index in self._mutated else x for index, x in enumerate(tried)]
         passed, point = (padding.pad(inputs), self._large) if padding else (inputs, self._small)
         state = {node: facts.buffer[node].clone() for node in graph.nodes if facts.is_state(node)}
         given = dict(zip(self._placeholders, passed, strict=True)) | state

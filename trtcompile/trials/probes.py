@@ -128,6 +128,15 @@ def attempts(candidates: Sequence[Sequence[Fill]]) -> Iterator[tuple[Fill, ...]]
         yield tuple(each[min(attempt, len(each) - 1)] for each in candidates)
 
 
+def made_up_inputs(job: Job, point: Point) -> Iterator[list[Any]]:
+    """The flat inputs of the whole model, in each way that they can be made up."""
+    specs, shapes = job.table.inputs, job.symbols.shapes(point)
+    nodes = zip(specs, job.graph.find_nodes(op="placeholder"), strict=True)
+    for tried in attempts([fills(job, node) if spec.dtype else [_NOISE] for spec, node in nodes]):
+        each = enumerate(zip(tried, specs, shapes, strict=True))
+        yield [fill.make(spec.dtype, shape, seed, job.device) for seed, (fill, spec, shape) in each]
+
+
 def _points(
     job: Job, stage: Stage, profile: int, wanted: Sequence[str]
 ) -> Iterator[tuple[str, Point]]:

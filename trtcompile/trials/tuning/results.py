@@ -1,0 +1,109 @@
+"""`Results`: what each candidate took, which ones that makes the winners, and the cache of it."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trtcompile import __version__
+from trtcompile.artifact.choices import Choices
+from trtcompile.artifact.format import tables
+from trtcompile.artifact.report import Tuning
+from trtcompile.cache.store import Cache, gpu_name, key
+from trtcompile.compiler.job import Job
+from trtcompile.graph import facts
+from trtcompile.profiles.input import profile_label
+from trtcompile.trials.tuning.bench import Timing
+from trtcompile.trials.tuning.candidates import Candidate
+
+#: A smaller difference may be noise. A copy of the weights, or Inductor, must gain more.
+_NOISE, _CLEAR_GAIN = 0.02, 0.05
+
+
+class Result(NamedTuple):
+    candidate: Candidate
+    #: By profile, a timing or why there is none.
+    timings: dict[int, Timing | str]
+
+    def time(self, profile: int) -> float:
+        timing = self.timings.get(profile)
+        return timing.microseconds if isinstance(timing, Timing) else math.inf
+
+
+class Results:
+    """The first is that of the default build."""
+
+    def __init__(self, job: Job, base: Choices) -> None:
+        self._job, self._cache = job, Cache.of(job.options)
+        ops = [(node.format_node(), facts.types(node)) for node in job.graph.nodes]
+        options = dataclasses.replace(job.options, cache_dir=None, torch_executed_ops=())
+        settings = options, sorted(job.options.torch_executed_ops), str(job.target), base
+        self._name = key("tuning", ops, job.table, settings, gpu_name(), __version__)
+        saved = self._cache and self._cache.get(self._name)
+        self.all = list(map(_decode, json.loads(saved or "[]")))
+
+    def save(self) -> None:
+        if self._cache:
+            self._cache.put(self._name, json.dumps(list(map(_encode, self.all))).encode())
+
+    @property
+    def profiles(self) -> list[int]:
+        return [p for p in self.all[0].timings if self.all[0].time(p) < math.inf]
+
+    def gains(self, profiles: Iterable[int]) -> list[Result]:
+        """Those for all profiles that beat the default on these and lose on none, best first."""
+        profiles, default = list(profiles), self.all[0]
+
+        def ratios(result: Result) -> list[float]:
+            return [result.time(profile) / default.time(profile) for profile in profiles]
+
+        def mean(result: Result) -> float:
+            return math.prod(ratios(result)) ** (1 / len(profiles))
+
+        found = [
+            result
+            for result in self.all
+            if result.candidate.only_for is None
+            and max(ratios(result), default=math.inf) <= 1 + _NOISE
+            and mean(result) < 1 - (_CLEAR_GAIN if result.candidate.uses_inductor else _NOISE)
+        ]
+        return sorted(found, key=mean)
+
+    def winners(self, max_variants: int) -> list[Result]:
+        """The one that serves all calls, and then those that serve an optimum in its place."""
+        main = next(iter(self.gains(self.profiles)), self.all[0])
+        variants = []
+        for profile in self.profiles:
+            own = (result for result in self.all if result.candidate.only_for == profile)
+            best = min(own, key=lambda result: result.time(profile), default=main)
+            if (ratio := best.time(profile) / main.time(profile)) < 1 - _CLEAR_GAIN:
+                variants.append((ratio, best))
+        variants.sort(key=lambda entry: entry[0])
+        return [main, *(result for _, result in variants[:max_variants])]
+
+    def tunings(self, winners: list[Result]) -> tuple[Tuning, ...]:
+        found = []
+        for profile in self.profiles:
+            tried = [result for result in self.all if profile in result.timings]
+            kept = next(x for x in reversed(winners) if x.candidate.only_for in (profile, None))
+            timings = [(x.candidate.description, x.timings[profile]) for x in tried]
+            rows = tuple((name, x if isinstance(x, str) else x.microseconds) for name, x in timings)
+            timing = kept.timings[profile]
+            assert isinstance(timing, Timing)
+            label = profile_label(self._job.table.names, profile)
+            found.append(Tuning(label, rows, tried.index(kept), timing.tensorrt_share))
+        return tuple(found)
+
+
+def _encode(result: Result) -> list[object]:
+    choices = tables.encode_choices(result.candidate.choices)
+    return [vars(result.candidate) | {"choices": choices}, list(result.timings.items())]
+
+
+def _decode(data: list) -> Result:
+    candidate, timings = data
+    return Result(
+        Candidate(**candidate | {"choices": tables.decode_choices(candidate["choices"])}),
+        {profile: x if isinstance(x, str) else Timing(*x) for profile, x in timings},
+    )
