@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from trtcompile.profiles import formula
 from trtcompile.profiles import domain as module
+from trtcompile.profiles import formula
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols
 from trtcompile.profiles.table import InputSpec, ProfileTable

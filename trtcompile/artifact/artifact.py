@@ -10,6 +10,7 @@ import torch
 from trtcompile.artifact.bindings import EngineSpec
 from trtcompile.artifact.checks import Check
 from trtcompile.artifact.choices import Choices
+from trtcompile.artifact.layouts import Layout
 from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.program import Program
 from trtcompile.artifact.report import Report
@@ -52,6 +53,7 @@ class Variant:
     #: The buckets, or else the optima: what `warmup()` prepares.
     prepared: tuple[Shapes, ...]
     cuts: tuple[Cut, ...] = ()
+    layouts: tuple[Layout, ...] = ()
 
 
 @dataclass(frozen=True)

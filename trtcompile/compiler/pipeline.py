@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import fx
 
 from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.choices import Choices
-from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.report import EngineSummary, Fallback, Report
 from trtcompile.compiler.dump import Dump
 from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
+from trtcompile.compiler.outputs import cuts, layouts
 from trtcompile.compiler.passes import lower
 from trtcompile.compiler.program_writer import ProgramWriter
 from trtcompile.errors import TrtCompileError
@@ -21,7 +19,6 @@ from trtcompile.graph import origins
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage, split
 from trtcompile.partition.support import Support
-from trtcompile.profiles.symbols import SYMBOLIC
 from trtcompile.profiles.table import Shapes
 
 
@@ -67,10 +64,11 @@ def compile_graph(
     dump.report(report)
     prepared = tuple(Shapes(i, tuple(job.symbols.shapes(point))) for i, point in job.fixed_points)
     profiles = tuple(range(len(job.table.names)))
+    finishing = cuts(job), layouts(job)
     return Artifact(
         job.signature,
         job.table,
-        (Variant(profiles, job.table, program, tuple(engines), prepared, cuts(job)),),
+        (Variant(profiles, job.table, program, tuple(engines), prepared, *finishing),),
         dict(zip(program.state, state, strict=True)),
         job.device,
         job.target.library,
@@ -98,20 +96,6 @@ def partition(
             + "\nRewrite them, register converters, or drop the option."
         )
     return stages, reasons
-
-
-def cuts(job: Job) -> tuple[Cut, ...]:
-    """The sizes of the model's outputs that follow an axis with buckets."""
-    symbols, bucketed = job.symbols, {symbol for ladder in job.ladders for symbol in ladder}
-    outputs: Any = job.graph.output_node().args[0]
-    found = []
-    for index, output in enumerate(outputs if bucketed else ()):
-        value = output.meta["val"] if isinstance(output, fx.Node) else output
-        for axis, size in enumerate(value.shape) if torch.is_tensor(value) else [(None, value)]:
-            is_known = isinstance(size, SYMBOLIC) and symbols.knows(size)
-            if is_known and symbols.expr(size).free_symbols & bucketed:
-                found.append(Cut(index, axis, symbols.formula(symbols.expr(size))))
-    return tuple(found)
 
 
 def _fallbacks(graph: fx.Graph, reasons: dict[fx.Node, str]) -> tuple[Fallback, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trtcompile.artifact.layouts import laid_out
 from trtcompile.artifact.overlap import overlap
 from trtcompile.artifact.padding import Padding
 from trtcompile.errors import ProfileError, TrtCompileError
@@ -100,7 +101,9 @@ class Dispatcher:
             outputs = self._run_unprepared(destination, padded, buffers)
         destination.calls += 1
         destination.given_elements += route.elements
-        return padding.cut(inputs, padded, outputs) if padding else outputs
+        if padding:
+            outputs = padding.cut(inputs, padded, outputs)
+        return laid_out(outputs, layouts) if (layouts := runner.variant.layouts) else outputs
 
     def counters(self) -> dict[str, Any]:
         by_profile = dict.fromkeys(range(len(self.table.names)), 0)

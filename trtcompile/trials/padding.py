@@ -10,7 +10,7 @@ import torch
 
 from trtcompile.artifact.padding import Padding
 from trtcompile.compiler.job import Job
-from trtcompile.compiler.pipeline import cuts
+from trtcompile.compiler.outputs import cuts
 from trtcompile.errors import HarmfulPadding, TrtCompileWarning
 from trtcompile.graph import facts, kinds
 from trtcompile.profiles.points import followed

@@ -11,6 +11,7 @@ from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.format import checks, signatures, tables, values
 from trtcompile.artifact.format.container import Part, index, typed
 from trtcompile.artifact.format.programs import Reader, Writer
+from trtcompile.artifact.layouts import Layout
 from trtcompile.artifact.program import Program
 from trtcompile.artifact.signature import Signature
 from trtcompile.options import Options
@@ -69,6 +70,7 @@ def _encode_program(variant: Variant, writer: Writer) -> dict[str, Any]:
         "inductor": program.uses_inductor,
         "prepared": [[profile, list(map(list, shapes))] for profile, shapes in variant.prepared],
         "cuts": list(map(tables.encode_cut, variant.cuts)),
+        "layouts": [[output, list(order)] for output, order in variant.layouts],
     }
 
 
@@ -138,7 +140,11 @@ def _decode_variant(
     )
     if "prepared" in data and not all(table.accepts(x.shapes, x.profile) for x in prepared):
         raise ValueError("a shape to prepare lies outside its profile")
-    return Variant(profiles, table, program, engines, prepared, cuts)
+    layouts = tuple(
+        Layout(index(output, outputs), tuple(index(axis, len(order)) for axis in order))
+        for output, order in data.get("layouts", [])
+    )
+    return Variant(profiles, table, program, engines, prepared, cuts, layouts)
 
 
 def _decode_engine(data: Any, reader: Reader) -> EngineArtifact:

@@ -1,5 +1,6 @@
 """Reads a graph from Dynamo while its trace is still open, and restates it for `torch.export`."""
 
+import collections
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import sympy
 import torch
 from torch import fx, nn
 
+from trtcompile.artifact.layouts import Layout, order_of
 from trtcompile.frontend.dynamo.floats import absorb_float
 from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.input import Range
@@ -22,6 +24,7 @@ from trtcompile.torch_internals import (
     is_buffer_source,
     marked_maximum,
     pytree,
+    storage_id,
     version_of,
 )
 
@@ -81,6 +84,8 @@ class Capture:
         tensors = [values[i] for i in self.arguments if i not in (*self.sizes, *self.floats)]
         devices = {x.device for x in tensors} or {x.device for x in results(module)}
         self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
+        #: Export traces contiguous inputs, so it must be told what others make of the outputs.
+        self.layouts = [] if all(x.is_contiguous() for x in tensors) else _layouts(module)
         #: Why no engine can stand in for the graph, if none can.
         self.why_unsupported = _why_unsupported(tensors, self.device)
 
@@ -157,7 +162,11 @@ class _Restated(nn.Module):
         values |= {index: getattr(self, arguments[index].name) for index in self._weights}
         count = len(self.body.graph.find_nodes(op="placeholder"))
         with fx.traceback.preserve_node_meta():  # so that reports point at the user's own lines
-            return tuple(fx.Interpreter(self.body).run(*map(values.get, range(count))))
+            outputs = list(fx.Interpreter(self.body).run(*map(values.get, range(count))))
+        for index, order in self._capture.layouts:
+            inverse = sorted(range(len(order)), key=order.__getitem__)
+            outputs[index] = outputs[index].permute(order).contiguous().permute(inverse)
+        return tuple(outputs)
 
 
 def shape_of(value: Any) -> Sequence[int]:
@@ -167,6 +176,21 @@ def shape_of(value: Any) -> Sequence[int]:
 def results(module: fx.GraphModule) -> list[torch.Tensor]:
     values = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def _layouts(module: fx.GraphModule) -> list[Layout]:
+    """Of the outputs that share memory with no input and no other output."""
+    outputs: Any = module.graph.output_node().args[0]
+    inputs = module.graph.find_nodes(op="placeholder")
+    values: Any = [getattr(x, "meta", {}).get("example_value") for x in (*outputs, *inputs)]
+    dense = {i: x for i, x in enumerate(values) if getattr(x, "layout", None) is torch.strided}
+    sharers = collections.Counter(map(storage_id, dense.values()))
+    hints = {
+        index: [n if isinstance(n, int) else n.node.hint for n in x.stride()]
+        for index, x in dense.items()
+        if index < len(outputs) and sharers[storage_id(x)] == 1
+    }
+    return [Layout(index, order_of(strides)) for index, strides in hints.items() if all(strides)]
 
 
 def is_written(fake: Any) -> bool:

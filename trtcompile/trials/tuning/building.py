@@ -8,7 +8,8 @@ from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.variants import Part
 from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
-from trtcompile.compiler.pipeline import compile_graph, cuts
+from trtcompile.compiler.outputs import cuts
+from trtcompile.compiler.pipeline import compile_graph
 from trtcompile.errors import TrtCompileError
 from trtcompile.profiles.examples import zeros
 from trtcompile.profiles.input import Range
