@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trtcompile.converters.registry import converter
     from trtcompile.frontend.compile import compile
     from trtcompile.frontend.dynamo import refresh
+    from trtcompile.frontend.submodules import compile_submodules
     from trtcompile.integrations.huggingface import StaticCacheLM
     from trtcompile.runtime.saving import load, save
     from trtcompile.tools.advisor import ProfileAdvisor
@@ -34,6 +35,7 @@ __all__ = [
     "TrtCompileWarning",
     "Unsupported",
     "compile",
+    "compile_submodules",
     "converter",
     "load",
     "optimization_profile",
@@ -47,6 +49,7 @@ _LAZY = {
     "ProfileAdvisor": "tools.advisor",
     "StaticCacheLM": "integrations.huggingface",
     "compile": "frontend.compile",
+    "compile_submodules": "frontend.submodules",
     "converter": "converters.registry",
     "load": "runtime.saving",
     "profile": "tools.profiler",

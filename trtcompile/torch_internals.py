@@ -119,6 +119,23 @@ def with_graph(program: Any, graph: fx.Graph) -> Any:
     return result
 
 
+def with_constants_as_buffers(program: Any) -> Any:
+    """A copy of an `ExportedProgram`. A second trace refuses writes to a plain attribute."""
+    from torch.export.graph_signature import InputKind
+
+    result = copy.copy(program)
+    result._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    for spec in signature.input_specs:
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+    return result
+
+
+def is_vmap_step(node: fx.Node) -> bool:
+    """Export keeps the entry to and exit from `vmap` as calls, which a second trace removes."""
+    return getattr(node.target, "__module__", "") == "torch._functorch.predispatch"
+
+
 @contextlib.contextmanager
 def rnns_as_loops() -> Iterator[None]:
     """Traces LSTMs and GRUs as while loops, where torch would unroll them to a fixed length."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import math
 import sys
 
@@ -253,3 +254,34 @@ def test_what_cannot_be_saved(tmp_path):
         with pytest.raises(TrtCompileError, match=message):
             trtcompile.save(module, target)
     assert not list(tmp_path.iterdir())
+
+
+class Side(enum.IntEnum):
+    LEFT = 1
+
+
+@dataclasses.dataclass
+class Box:
+    x: torch.Tensor
+    side: Side
+    device: torch.device
+
+
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_unregistered_objects_and_neutral_keywords_survive(reload, monkeypatch, is_imported):
+    class Model(nn.Module):
+        def forward(self, box, **kwargs):
+            return Box(box.x * 2, box.side, box.x.device), Box
+
+    box = Box(torch.randn(3, device=DEVICE), Side.LEFT, DEVICE)
+
+    def forget():
+        for name in () if is_imported else ("Box", "Side"):
+            monkeypatch.delattr(sys.modules[__name__], name)
+
+    result, cls = reload(compile_model(Model(), [box]), between=forget)(
+        box, return_dict=True, y=None
+    )
+    assert_close(result.x, box.x * 2)
+    assert (result.side.name, result.device, cls) == ("LEFT", DEVICE, type(result))
+    assert (cls is type(box)) == (result.side is box.side) == is_imported

@@ -64,7 +64,10 @@ def test_a_call_that_differs_from_the_compiled_one_is_refused(nested, change, me
 @pytest.mark.parametrize(
     ("model", "inputs", "options", "message"),
     [
-        (torch.sin, [], {}, "not a builtin_function"),
+        ("model.pt", [], {}, "not a str"),
+        (nn.ReLU, [], {}, "the class ReLU"),
+        (nn.ReLU(), [(2, 4)], {}, r"write Input\(\(2, 4\)\)"),
+        (nn.ReLU(), [range(0, 9, 2)], {}, "a range of step 1"),
         (nn.ReLU(), None, {}, "missing a required argument: 'input'"),
         (nn.ReLU(), [object()], {}, "'input' is a object"),
         (nn.ReLU(), {"input": 1}, {}, "inputs must be a list"),

@@ -1,15 +1,17 @@
 """Maps a call's arguments to flat inputs, and flat outputs back to the model's structure."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from trtcompile.artifact import structure
 from trtcompile.errors import TrtCompileError
 from trtcompile.torch_internals import pytree
+
+_NO_DEFAULT = object()
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,12 @@ class Signature:
     #: The parameters' defaults, where they are plain values.
     defaults: dict[str, Any]
     output: pytree.TreeSpec
+    #: Further keywords that a call may pass, each with the value at which it changes nothing.
+    neutral: dict[str, Any] = field(default_factory=dict)
+    #: Whether the model has `**kwargs`, among which None stands for a keyword that is left out.
+    takes_any: bool = False
+    #: The parameters whose defaults are not in `defaults`.
+    others: tuple[str, ...] = ()
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The leaves that are not constants."""
@@ -33,14 +41,18 @@ class Signature:
             raise self._mismatch("got too many positional arguments")
         given.update(kwargs)
         leaves = []
-        for name, structure in self.arguments.items():
-            if name not in given and name not in self.defaults:
+        for name, split in self._splitters.items():
+            if (value := given.pop(name) if name in given else self._default(name)) is _NO_DEFAULT:
                 raise self._mismatch(f"did not get {name!r}")
-            value = given.pop(name) if name in given else self.defaults[name]
-            for leaf in (value,) if structure.is_leaf() else _flatten(name, structure, value):
-                leaves.append((name, leaf))
+            try:
+                leaves += [(name, leaf) for leaf in split(value)]
+            except ValueError as error:
+                raise TrtCompileError(
+                    f"Argument {name!r} is not nested as it was at compile time: {error}"
+                ) from None
         for name, value in given.items():
-            if name not in self.defaults or not _same(value, self.defaults[name]):
+            default = self._default(name)
+            if not _same(value, default) and not _same(value, self.neutral.get(name, default)):
                 raise self._mismatch(f"got {name!r} as well")
         for index, constant in self.constants.items():
             name, leaf = leaves[index]
@@ -48,7 +60,8 @@ class Signature:
                 raise TrtCompileError(
                     f"The model was compiled with the constant {constant!r} for {name!r}, but got "
                     f"{'a tensor' if isinstance(leaf, torch.Tensor) else repr(leaf)}. Pass that "
-                    "constant; a value that varies must be compiled as a tensor."
+                    "constant. For a number that varies, compile with Input(()), or for an int "
+                    "that is a size with range(low, high + 1)."
                 )
         return [leaf for index, (_, leaf) in enumerate(leaves) if index not in self.constants]
 
@@ -62,12 +75,20 @@ class Signature:
     def _plain_arity(self) -> int | None:
         """How many positional arguments are the flat inputs as they stand, if any number are."""
         in_order = tuple(self.arguments) == self.positional[: len(self.arguments)]
-        flat = all(structure.is_leaf() for structure in self.arguments.values())
+        flat = all(spec.is_leaf() for spec in self.arguments.values())
         return len(self.arguments) if in_order and flat and not self.constants else None
 
     @functools.cached_property
     def _assemble(self) -> Callable[[Iterator[Any]], Any]:
-        return _assembler(self.output)
+        return structure.assembler(self.output)
+
+    @functools.cached_property
+    def _splitters(self) -> dict[str, Callable[[Any], list[Any]]]:
+        return {name: structure.disassembler(spec) for name, spec in self.arguments.items()}
+
+    def _default(self, name: str) -> Any:
+        is_open = self.takes_any and name not in self.others
+        return self.defaults.get(name, None if is_open else _NO_DEFAULT)
 
     def _mismatch(self, problem: str) -> TrtCompileError:
         return TrtCompileError(
@@ -76,27 +97,7 @@ class Signature:
         )
 
 
-def _flatten(name: str, structure: pytree.TreeSpec, value: Any) -> list[Any]:
-    if structure.type in (list, tuple) and type(value) in (list, tuple):
-        value = structure.type(value)
-    try:
-        return structure.flatten_up_to(value)
-    except ValueError as error:
-        raise TrtCompileError(
-            f"Argument {name!r} is not nested as it was at compile time: {error}"
-        ) from None
-
-
 def _same(value: Any, constant: Any) -> bool:
+    if type(value) is tuple and type(constant) is tuple:
+        return len(value) == len(constant) and all(map(_same, value, constant))
     return type(value) is type(constant) and (value is constant or value == constant)
-
-
-def _assembler(structure: pytree.TreeSpec) -> Callable[[Iterator[Any]], Any]:
-    """Walks the structure once, ahead of all calls."""
-    if structure.is_leaf():
-        return next
-    if structure.type in (list, tuple) and all(child.is_leaf() for child in structure.children()):
-        return lambda leaves: structure.type(itertools.islice(leaves, structure.num_leaves))
-    children = [_assembler(child) for child in structure.children()]
-    rebuild, context = pytree.SUPPORTED_NODES[structure.type].unflatten_fn, structure.context
-    return lambda leaves: rebuild([child(leaves) for child in children], context)

@@ -179,7 +179,7 @@ class Assumptions:
             alike[self.symbols.ranges[symbol]].append(symbol)
         groups = [group, *alike.values()] if len(alike) <= _FEW else [group]
         for profile, domain in zip(self.symbols.profiles, self.symbols.domains, strict=True):
-            small = {s: next((n for n in ns if n > 2), ns[-1]) for s, ns in domain.values.items()}
+            small = domain.small()
             for members in groups:
                 if moved := {s: size for s in members if size in domain.values[s]}:
                     yield from self._allowed([Place(profile, small | moved)])

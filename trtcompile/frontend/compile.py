@@ -1,13 +1,11 @@
-"""`trtcompile.compile`, for modules and exported programs."""
+"""`trtcompile.compile`, for modules, functions and exported programs."""
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import logging
-import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +18,21 @@ from trtcompile.artifact.variants import Part, joined
 from trtcompile.compiler.job import Job
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend import exported
+from trtcompile.frontend.callables import as_model
 from trtcompile.frontend.declaration import Declaration, normalize
-from trtcompile.frontend.pieces import Tracer
-from trtcompile.frontend.replica import cloned, replica
+from trtcompile.frontend.export import Untraceable, export
+from trtcompile.frontend.original import Original
+from trtcompile.frontend.pieces import Piece, Tracer
+from trtcompile.frontend.recording import declared, outermost, record
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options, pop_inputs
+from trtcompile.profiles.region import Region
 from trtcompile.runtime.isolation import prepare_worker
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
 from trtcompile.torch_internals import (
     autocast_disabled,
-    pytree,
     resetting_mode_flags,
     tracing_alone,
 )
@@ -40,9 +41,12 @@ from trtcompile.trials.verify import Verifier
 
 log = logging.getLogger(__name__)
 
+#: For the message of a failed export. Each costs an export of its own.
+_MAX_PARTS_TRIED = 16
+
 
 def compile(
-    model: nn.Module | ExportedProgram,
+    model: Callable[..., Any] | ExportedProgram,
     inputs: Sequence[Any] | None = None,
     *,
     kwarg_inputs: Mapping[str, Any] | None = None,
@@ -58,7 +62,7 @@ def compile(
 
 def compile_with(
     choices: Choices,
-    model: nn.Module | ExportedProgram,
+    model: Callable[..., Any] | ExportedProgram,
     inputs: Sequence[Any] | None = None,
     /,
     *,
@@ -68,19 +72,16 @@ def compile_with(
     """`compile`, with these forms in place of the default ones."""
     args, kwargs = normalize(pop_inputs(options, inputs), kwarg_inputs)
     settings = Options.parse(options)
+    model, strict = as_model(model), True
     if isinstance(model, ExportedProgram):
-        declaration = exported.declaration_for(model, args, kwargs)
+        declaration, strict = exported.declaration_for(model, args, kwargs)
         tensors = [*exported.user_inputs(model), *model.state_dict.values()]
-    elif isinstance(model, nn.Module):
+    else:
         declaration = Declaration.for_module(model, args, kwargs)
         examples = (leaf for _, leaf in declaration.variables)
         tensors = list(itertools.chain(model.parameters(), model.buffers(), examples))
-    else:
-        raise TrtCompileError(
-            f"compile() takes an nn.Module or an ExportedProgram, not a {type(model).__name__}."
-        )
     placement = Placement(_device(tensors), settings)
-    compiled = compile_declared(model, declaration, placement, choices, strict=bool(args or kwargs))
+    compiled = compile_declared(model, declaration, placement, choices, strict)
     if settings.dryrun:
         log.warning("%s", compiled.report)  # the lowest level that shows by default
     return compiled
@@ -102,17 +103,20 @@ def compile_declared(
     target = Target.for_building(device, options.compute_capabilities)
     if not options.dryrun:
         prepare_worker(device, options)  # it starts while this process traces
-    eager = None
-    if isinstance(model, nn.Module):
-        eager = functools.partial(_run_unchanged, model, declaration)
+    eager = Original(model, declaration, device) if isinstance(model, nn.Module) else None
+    tracer = Tracer(model, declaration, table, device, target.precision, eager, strict)
     with tracing_alone():
-        pieces = Tracer(model, declaration, table, device, target.precision, eager, strict).pieces(
-            whole
-        )
-    _warn_if_training(pieces[0].graph)
+        try:
+            pieces = tracer.pieces(whole)
+        except Untraceable as error:
+            if eager and strict:
+                error.args = (f"{error}{_traceable_parts(eager, whole)}",)
+            raise
+        _warn_if_training(pieces[0].graph)
+        neutral = _try_original(eager, pieces) if eager else {}
 
-    signature, parts = declaration.signature(pieces[0].output), []
-    for index, (graph, region, _, reason) in enumerate(pieces):
+    signature, parts = declaration.signature(pieces[0].output, neutral), []
+    for index, (graph, region, _, _, reason) in enumerate(pieces):
         given = zip(graph.find_nodes(op="placeholder"), declaration.variables, strict=True)
         examples = {node.name: x for node, (_, x) in given if isinstance(x, torch.Tensor)}
         own = options
@@ -142,19 +146,48 @@ def _device(values: Sequence[Any]) -> torch.device:
     return next(iter(accelerators or devices), default)
 
 
-def _run_unchanged(
-    model: nn.Module, declaration: Declaration, inputs: Sequence[Any], changing: Sequence[str]
-) -> list[Any]:
-    """Calls a replica of the model, which shares only the parameters that are not `changing`."""
-    written = {id(operator.attrgetter(name)(model)) for name in changing}
+def _try_original(eager: Original, pieces: Sequence[Piece]) -> dict[str, Any]:
+    """Warns of state that the traces lack, and returns the keywords that change nothing."""
+    nodes = [node for piece in pieces for node in piece.graph.nodes]
+    state = [str(node.target) for node in nodes if facts.is_state(node)]
+    is_repeatable, lost = not state and not any(map(kinds.is_random, nodes)), set()
+    for piece in pieces:
+        if changes := piece.changes:
+            is_read = changes.tensors and is_repeatable and eager.remembers(piece.region)
+            lost |= changes.numbers | (changes.tensors if is_read else set())
+    if lost:
+        warnings.warn(
+            f"The model's forward changes {', '.join(map(repr, sorted(lost)))}, but the compiled "
+            "model repeats the values of its first call. Keep such state in a tensor that exists "
+            "before that call, and keeps its shape.",
+            TrtCompileWarning,
+            stacklevel=6,
+        )
+    return eager.neutral_keywords(pieces[0].region, state)
 
-    def replace(x: torch.Tensor) -> torch.Tensor:
-        return x if isinstance(x, nn.Parameter) and id(x) not in written else cloned(x)
 
-    args, kwargs = declaration.call(inputs)
-    with replica(model, replace) as copied:
-        outputs = pytree.tree_leaves(copied(*args, **kwargs))
-        return [*outputs, *(operator.attrgetter(name)(copied) for name in changing)]
+def _traceable_parts(eager: Original, whole: Region) -> str:
+    """A sentence that names the submodules that export can trace, if the model runs and has any."""
+    seen: dict[str, Any] = {}
+    for inputs in eager.made_up(whole):
+        with contextlib.suppress(Exception):  # the model's own, of any kind
+            seen = record(eager.model, [eager.declaration.call(inputs)])
+            break
+    attempts = itertools.count()
+
+    def traces(name: str) -> bool:
+        if next(attempts) < _MAX_PARTS_TRIED:
+            with contextlib.suppress(TrtCompileError):
+                module = eager.model.get_submodule(name)
+                part = Declaration.for_module(module, *declared(seen[name]))
+                return bool(export(module, part, part.table(), eager.device))
+        return False
+
+    names = ", ".join(outermost(seen, traces))
+    return names and (
+        f"\nExport can trace these submodules: {names}. "
+        "trtcompile.compile_submodules(model, calls) compiles them in place."
+    )
 
 
 def _warn_if_training(graph: fx.Graph) -> None:

@@ -1,7 +1,9 @@
 """Matches the user's `inputs` and `kwarg_inputs` to a model's parameters."""
 
+import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ import sympy
 import torch
 from torch import nn
 
+from trtcompile.artifact import structure
 from trtcompile.artifact.signature import Signature
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.profiles.input import Input, Range, profile_label
@@ -24,7 +27,7 @@ _PLAIN = (type(None), bool, int, float, str)
 class Declaration:
     """A call of the model whose leaves are `Input`s, example tensors and plain constants.
 
-    A leaf may also be a finished `InputSpec`, which is how an int gets a range.
+    An int that varies is a `range`. A leaf may also be a finished `InputSpec`.
     """
 
     positional: tuple[str, ...]
@@ -32,6 +35,9 @@ class Declaration:
     arguments: dict[str, Any]
     #: How many of the arguments are passed by position.
     num_args: int
+    #: As in a `Signature`.
+    takes_any: bool = False
+    others: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -60,18 +66,29 @@ class Declaration:
                 positional += [f"{name}_{i}" for i in range(len(inputs) - len(positional))]
             elif parameter.kind < parameter.VAR_POSITIONAL:
                 positional.append(name)
-        defaults = {
-            n: p.default for n, p in signature.parameters.items() if type(p.default) in _PLAIN
-        }
-        return cls.of(positional, defaults, inputs, kwarg_inputs)
+        parameters = signature.parameters
+        defaults = {name: x.default for name, x in parameters.items() if _is_plain(x.default)}
+        return dataclasses.replace(
+            cls.of(positional, defaults, inputs, kwarg_inputs),
+            takes_any=any(x.kind is x.VAR_KEYWORD for x in parameters.values()),
+            others=tuple(name for name in parameters if name not in defaults),
+        )
+
+    def without(self, keywords: Collection[str]) -> "Declaration":
+        arguments = {name: x for name, x in self.arguments.items() if name not in keywords}
+        return dataclasses.replace(self, arguments=arguments)
+
+    @functools.cached_property
+    def _flat(self) -> dict[str, tuple[list[tuple[str, Any]], pytree.TreeSpec]]:
+        return {k: structure.flatten(x, _is_variable, k) for k, x in self.arguments.items()}
+
+    @property
+    def specs(self) -> dict[str, pytree.TreeSpec]:
+        return {name: spec for name, (_, spec) in self._flat.items()}
 
     @property
     def leaves(self) -> list[tuple[str, Any]]:
-        return [
-            (name + pytree.keystr(path), leaf)
-            for name, value in self.arguments.items()
-            for path, leaf in pytree.tree_leaves_with_path(value, _is_spec)
-        ]
+        return [leaf for leaves, _ in self._flat.values() for leaf in leaves]
 
     @property
     def variables(self) -> list[tuple[str, Any]]:
@@ -83,7 +100,7 @@ class Declaration:
             if not _is_variable(leaf) and type(leaf) not in _PLAIN:
                 raise TrtCompileError(
                     f"input {name!r} is a {type(leaf).__name__}. Use an Input, a tensor, a plain "
-                    "constant, or a list, tuple or dict of those."
+                    "constant, or a list, tuple, dict or dataclass of those."
                 )
         names = self._profile_names()
         return ProfileTable(names, tuple(_spec(*pair, len(names)) for pair in self.variables))
@@ -119,26 +136,22 @@ class Declaration:
             region = region.assuming(multiple, f"{axis} to be a multiple of {step}, as declared")
         return region
 
-    def signature(self, output: pytree.TreeSpec) -> Signature:
-        return Signature(
-            self.positional,
-            {
-                name: pytree.tree_structure(value, _is_spec)
-                for name, value in self.arguments.items()
-            },
-            {i: leaf for i, (_, leaf) in enumerate(self.leaves) if not _is_variable(leaf)},
-            self.defaults,
-            output,
-        )
+    def signature(self, output: pytree.TreeSpec, neutral: dict[str, Any]) -> Signature:
+        rest = self.without(neutral)
+        constants = {i: leaf for i, (_, leaf) in enumerate(rest.leaves) if not _is_variable(leaf)}
+        known = self.positional, rest.specs, constants, self.defaults
+        return Signature(*known, output, neutral, self.takes_any, self.others)
 
-    def call(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The `args` and `kwargs` with these values for the variables."""
+    def call(
+        self, values: Sequence[Any], plain: bool = False
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The `args` and `kwargs` with these values for the variables.
+
+        With `plain`, dicts take the place of the objects that export does not know.
+        """
         remaining = iter(values)
-        filled = pytree.tree_map(
-            lambda leaf: next(remaining) if _is_variable(leaf) else leaf,
-            self.arguments,
-            is_leaf=_is_spec,
-        )
+        leaves = iter([next(remaining) if _is_variable(x) else x for _, x in self.leaves])
+        filled = {k: structure.assembler(spec, plain)(leaves) for k, spec in self.specs.items()}
         items = list(filled.items())
         return tuple(value for _, value in items[: self.num_args]), dict(items[self.num_args :])
 
@@ -176,17 +189,27 @@ def normalize(inputs: Any, kwarg_inputs: Any) -> tuple[tuple[Any, ...], dict[str
     return tuple(inputs or ()), dict(kwarg_inputs or {})
 
 
-def _is_spec(value: Any) -> bool:
-    return isinstance(value, InputSpec)
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (*_PLAIN, torch.dtype)
 
 
 def _is_variable(leaf: Any) -> bool:
-    return isinstance(leaf, Input | InputSpec | torch.Tensor)
+    return isinstance(leaf, Input | InputSpec | torch.Tensor | range)
 
 
 def _spec(name: str, leaf: Any, num_profiles: int) -> InputSpec:
     if isinstance(leaf, InputSpec):
         return leaf
+    if isinstance(leaf, range):
+        if not leaf or leaf.start < 0 or leaf.step != 1:
+            raise ProfileError(
+                f"input {name!r} is {leaf}. An int takes a range of step 1 that is not empty and "
+                "not negative. For any other, declare Input((), dtype=torch.int64)."
+            )
+        sizes = Range(leaf[0], leaf[len(leaf) // 2], leaf[-1])
+        return InputSpec(name, None, ((sizes,),) * num_profiles)
     declared = leaf if isinstance(leaf, Input) else Input(leaf.shape, dtype=leaf.dtype)
     ranges = declared.ranges * (1 if declared.profile_names else num_profiles)
     return InputSpec(name, declared.dtype, ranges, declared.buckets)

@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.hooks import RemovableHandle
 
-from trtcompile.errors import TrtCompileError, TrtCompileWarning
+from trtcompile.artifact import structure
+from trtcompile.errors import TrtCompileError
 from trtcompile.frontend import operand_types
+from trtcompile.frontend.attributes import Changes, make_buffer
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.exported import user_inputs
 from trtcompile.frontend.guards import guards, noting_comparisons
@@ -42,8 +43,8 @@ class Trace(NamedTuple):
     output: pytree.TreeSpec
     #: The sizes that the model's own code compared with something.
     compared: tuple[sympy.Expr, ...] = ()
-    #: The names of the plain numbers in the model that a call changes.
-    changed: tuple[str, ...] = ()
+    #: What a call stores in the model's plain attributes.
+    changes: Changes | None = None
 
 
 @torch.backends.opt_einsum.flags(enabled=False)  # its search for an order fixes every size
@@ -75,25 +76,22 @@ def export(
                     trace = _trace(model, declaration, table, shapes, device, bool(traces))
                 traces.append((_specializations(trace.program, table), trace))
                 break
+            except TrtCompileError:
+                raise
             except Exception as error:
                 failures.append((shapes, error))
         if traces and not traces[-1][0]:
             break
     if traces:
-        _, trace = min(traces, key=lambda pair: pair[0])
-        if changed := trace.changed:
-            warnings.warn(
-                f"The model's forward changes {', '.join(changed)}, but the compiled model repeats "
-                "the values of its first call. Keep such state in a buffer.",
-                TrtCompileWarning,
-                stacklevel=2,
-            )
-        return trace
+        return min(traces, key=lambda pair: pair[0])[1]
     shapes, cause = failures[1]
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
     )
-    if operand_types.is_about_types(str(cause)):
+    given = given or "constants alone"
+    if shape := next(filter(_is_shape, declaration.arguments.values()), None):
+        fix = f"If {shape} is the shape of a tensor, write Input({shape})."
+    elif operand_types.is_about_types(str(cause)):
         fix = f"An op may have got the wrong type. {operand_types.advice(table.inputs)}"
     else:
         fix = (
@@ -121,35 +119,72 @@ def _trace(
     for spec, value in zip(table.inputs, values, strict=True):
         # Even an int with one value must stay an input, and not become a constant.
         dynamic[value] = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
-    args, kwargs = declaration.call(values)
-    changed: list[str] = []
-    sizes: list[sympy.Expr] = []
+    args, kwargs = declaration.call(values, plain=True)
 
-    def run_export() -> ExportedProgram:
+    def run_export(state: Collection[str] = ()) -> Trace:
+        changes = Changes()
         with (
-            _exportable(model, as_loops) as (copied, originals),
-            _noting_changed_numbers(copied, changed),
+            _exportable(model, as_loops, state) as (copied, originals),
+            changes.watch(copied),
             tracing_inner_assignments(copied),
+            _passing_objects(copied, declaration) as outputs,
             noting_comparisons() as compared,
         ):
             program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
-            sizes[:] = {size.node.expr for size in compared}
             for held in (program.constants, program.state_dict):
                 held.update({name: originals.get(id(x), x) for name, x in held.items()})
-        return program
+        return Trace(program, outputs[-1], tuple({size.node.expr for size in compared}), changes)
 
     with rnns_as_loops() if as_loops else nullcontext(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of an RNN
-        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in its loop
-        program = run_export()
-        if may_be_mistraced(program.graph):
-            with Respelled():
-                program = run_export()
-    return Trace(program, program.call_spec.out_spec, tuple(sizes), tuple(dict.fromkeys(changed)))
+        warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
+        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in an RNN's loop
+        trace = run_export()
+        # An attribute that is read and then replaced is a buffer in all but name.
+        state = trace.changes.alike & trace.program.constants.keys() if trace.changes else set()
+        if (is_mistraced := may_be_mistraced(trace.program.graph)) or state:
+            with Respelled() if is_mistraced else nullcontext():
+                trace = run_export(state)
+    return trace
 
 
 @contextmanager
-def _exportable(model: nn.Module, as_loops: bool) -> Iterator[tuple[nn.Module, dict[int, Any]]]:
+def _passing_objects(model: nn.Module, declaration: Declaration) -> Iterator[list[pytree.TreeSpec]]:
+    """Lets export see only plain containers. Collects the structure of the model's result."""
+    specs = {k: spec for k, spec in declaration.specs.items() if structure.has_objects(spec)}
+    outputs: list[pytree.TreeSpec] = []
+    passed: dict[str, tuple[Any, list[Any]]] = {}
+
+    def rebuilt(name: str, value: Any) -> Any:
+        if name in specs:
+            leaves = pytree.tree_leaves(value)
+            passed[name] = (value := structure.assembler(specs[name])(iter(leaves))), leaves
+        return value
+
+    def rebuild(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        named = {name: rebuilt(name, value) for name, value in kwargs.items()}
+        return tuple(map(rebuilt, declaration.arguments, args)), named
+
+    def flatten(_: nn.Module, __: Any, result: Any) -> Any:
+        if edited := [name for name, before in passed.items() if structure.differs(*before)]:
+            raise TrtCompileError(
+                f"The model replaces a part of its argument {edited[0]!r}, which a compiled model "
+                "cannot. Write to tensors in place; StaticCacheLM does so for a KV cache."
+            )
+        leaves, spec = structure.flatten(result)
+        outputs.append(spec)
+        return [leaf for _, leaf in leaves]
+
+    with (
+        model.register_forward_pre_hook(rebuild, prepend=True, with_kwargs=True),
+        model.register_forward_hook(flatten),
+    ):
+        yield outputs
+
+
+@contextmanager
+def _exportable(
+    model: nn.Module, as_loops: bool, state: Collection[str]
+) -> Iterator[tuple[nn.Module, dict[int, Any]]]:
     """A replica of the model, and by id the original of each tensor that had to be cloned."""
     registered = set(map(id, itertools.chain(model.parameters(), model.buffers())))
     # cuDNN packs an RNN's weights into one allocation, and the loop refuses aliases.
@@ -169,26 +204,13 @@ def _exportable(model: nn.Module, as_loops: bool) -> Iterator[tuple[nn.Module, d
         # Export miscounts the root's buffers if one is None, and assigns to the wrong tensor.
         for name in [name for name, x in own_buffers(copied).items() if x is None]:
             vars(copied)[name] = own_buffers(copied).pop(name)
+        for path in state:
+            make_buffer(copied, path)
         yield copied, originals
 
 
-def _noting_changed_numbers(model: nn.Module, changed: list[str]) -> RemovableHandle:
-    """Adds to `changed` the plain numbers that a call changes, before export puts them back."""
-    numbers = [
-        (f"{path}.{name}".lstrip("."), module, name, value)
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) in (int, float)
-    ]
-
-    def compare(*_: Any) -> None:
-        changed.extend(
-            repr(label)
-            for label, module, name, value in numbers
-            if repr(vars(module).get(name)) != repr(value)
-        )
-
-    return model.register_forward_hook(compare)
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(size) is int for size in value)
 
 
 def _specializations(program: ExportedProgram, table: ProfileTable) -> int:

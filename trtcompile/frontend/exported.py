@@ -1,12 +1,15 @@
 """Reads the inputs of an `ExportedProgram`, and the ranges that it was exported with."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any, cast
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.errors import ProfileError, TrtCompileError, TrtCompileWarning
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import InputSpec
@@ -23,24 +26,39 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
     ]
 
 
-def declaration_for(program: ExportedProgram, inputs: Any, kwarg_inputs: Any) -> Declaration:
-    """The user's declaration, checked against the program; with none, the program's own."""
+def declaration_for(
+    program: ExportedProgram, inputs: Any, kwarg_inputs: Any
+) -> tuple[Declaration, bool]:
+    """The user's declaration, checked against the program, and whether it sets the ranges.
+
+    With no inputs, or with examples alone, the ranges are the program's own.
+    """
     traced = as_traced(program)
     positional = traced.positional
-    if not inputs and not kwarg_inputs:
-        leaves = [own_range(program, *pair) for pair in traced.leaves]
+
+    def declaring(leaves: Sequence[Any]) -> Declaration:
         return Declaration.of(
             positional, {}, *pytree.tree_unflatten(leaves, program.call_spec.in_spec)
         )
+
+    if not inputs and not kwarg_inputs:
+        return declaring([own_range(program, *pair) for pair in traced.leaves]), False
     given = Declaration.of(positional, {}, inputs, kwarg_inputs).arguments
     ordered = {name: given[name] for name in traced.arguments if name in given} | given
     declared = Declaration(traced.positional, {}, ordered, traced.num_args)
     if (ours := [name for name, _ in declared.leaves]) != (theirs := [n for n, _ in traced.leaves]):
         raise TrtCompileError(f"The program takes the inputs {theirs}, but {ours} were declared.")
-    for (name, leaf), (_, value) in zip(declared.leaves, traced.leaves, strict=True):
-        if (wanted := _kind(value)) != (found := _kind(leaf)):
+    triples = [
+        (*ours, value) for ours, (_, value) in zip(declared.leaves, traced.leaves, strict=True)
+    ]
+    has_examples_only = all(torch.is_tensor(leaf) for _, leaf in declared.variables)
+    for name, leaf, value in triples:
+        is_example = has_examples_only and type(leaf) is int and isinstance(value, torch.SymInt)
+        if (wanted := _kind(value)) != (found := _kind(leaf)) and not is_example:
             raise ProfileError(f"input {name!r} was exported as {wanted}, but declared as {found}.")
-    return declared
+    if not has_examples_only:
+        return declared, True
+    return declaring([_around(program, *triple) for triple in triples]), False
 
 
 def as_traced(program: ExportedProgram) -> Declaration:
@@ -51,12 +69,43 @@ def as_traced(program: ExportedProgram) -> Declaration:
 
 
 def _kind(leaf: Any) -> str:
-    if isinstance(leaf, torch.SymInt) or (isinstance(leaf, InputSpec) and leaf.dtype is None):
+    if isinstance(leaf, torch.SymInt | range) or (
+        isinstance(leaf, InputSpec) and leaf.dtype is None
+    ):
         return "a dynamic int"
     if not hasattr(leaf, "dtype"):
         return f"the constant {leaf!r}"
     rank = leaf.ndim if isinstance(leaf, torch.Tensor) else len(leaf.ranges[0])
     return f"a {leaf.dtype} tensor of rank {rank}"
+
+
+def _around(program: ExportedProgram, name: str, example: Any, value: Any) -> Any:
+    """The program's range for an input, tuned for the example."""
+    if not isinstance(value, torch.Tensor | torch.SymInt):
+        return value
+    axes, shape = [], tuple(getattr(example, "shape", [example]))
+    for axis, size in enumerate(getattr(value, "shape", [value])):
+        traced = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        bounds, best = bound_sympy(traced, program.range_constraints), shape[axis]
+        if not bounds.lower <= best <= bounds.upper:
+            allowed = " to ".join(map(str, sorted({bounds.lower, bounds.upper})))
+            raise ProfileError(
+                f"input {name!r}, axis {axis} is {best} in the example, but the program was "
+                f"exported with {allowed}. Give an example that it takes."
+            )
+        if bounds.upper.is_Integer:
+            axes.append(Range(int(bounds.lower), best, int(bounds.upper)))
+            continue
+        axes.append(Range(best, best, best))
+        warnings.warn(
+            f"input {name!r}, axis {axis} has no upper bound in the program, so it is fixed at the "
+            f"example's {best}. Export with Dim(..., max=...), or pass an Input with a range.",
+            TrtCompileWarning,
+            stacklevel=2,
+        )
+    if torch.is_tensor(example) and all(axis.min == axis.max for axis in axes):
+        return example
+    return InputSpec(name, getattr(value, "dtype", None), (tuple(axes),))
 
 
 def own_range(program: ExportedProgram, name: str, value: Any) -> Any:

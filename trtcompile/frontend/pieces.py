@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from trtcompile.errors import ProfileError
 from trtcompile.frontend.assumptions import Assumptions, Limit, Place
+from trtcompile.frontend.attributes import Changes
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.export import Trace, Untraceable, export
 from trtcompile.frontend.guards import declared_ranges, guards, specializations
@@ -37,6 +38,7 @@ class Piece(NamedTuple):
     graph: fx.Graph
     region: Region
     output: pytree.TreeSpec
+    changes: Changes | None
     #: Why the first trace does not serve these calls.
     reason: str
 
@@ -103,7 +105,7 @@ class Tracer:
         region, rest = task.region, list[_Task]()
         trace = self._trace(task, exact)
         # Export leaves out the casts of an enclosing autocast; a second trace adds them.
-        graph = functional_graph(trace.program, torch.is_autocast_enabled(self.device.type))
+        graph = functional_graph(trace.program, retrace=torch.is_autocast_enabled(self.device.type))
         check_operand_types(graph, self.table)
         if self._may_split:
             region = region.restated()
@@ -130,7 +132,7 @@ class Tracer:
             assumptions.symbols = region.symbols
         for node, reason in assumptions.misshapen().items():
             facts.unknown_shape[node] = reason
-        return Piece(graph, region, trace.output, task.reason), rest
+        return Piece(graph, region, trace.output, trace.changes, task.reason), rest
 
     def _trace(self, task: _Task, exact: bool) -> Trace:
         if isinstance(self.model, ExportedProgram):

@@ -136,14 +136,14 @@ class Prober:
         # Only if there is a need: other threads would draw the same numbers twice as well.
         draws = any(map(kinds.is_random, self.graph.nodes))
         try:
-            with torch.random.fork_rng(gpus, enabled=draws), _CheckedAndQuick():
+            with torch.random.fork_rng(gpus, enabled=draws), CheckedAndQuick():
                 yield
         except Exception as error:
             summary = str(error).partition("\n")[0]
             raise failure(f"{what} fails ({summary})") from error
 
 
-class _CheckedAndQuick(CheckedIndices):
+class CheckedAndQuick(CheckedIndices):
     """Multiplies half types in float32 on the CPU, where their own kernels are far slower."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

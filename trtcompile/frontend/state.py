@@ -22,17 +22,20 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
     Export does so only for the root's buffers, and drops the other assignments.
     """
     held: list[tuple[dict[str, Any], str, torch.Tensor]] = []
-    inner = [own_buffers(module) for module in model.modules() if module is not model]
+    owners = list(map(own_buffers, model.modules()))
 
     def note(*_: Any) -> None:
-        held[:] = [(owner, k, x) for owner in inner for k, x in owner.items() if x is not None]
+        held[:] = [(owner, k, x) for owner in owners for k, x in owner.items() if x is not None]
 
     def write(module: nn.Module, args: Any, outputs: Any) -> Any:
+        for owner, name, old in held:
+            if _is_same_view(owner.get(name), old):  # as after `self.table = self.table.to(x)`
+                owner[name] = old
         # A buffer that gets another shape is a table that the model rebuilds when it needs to.
         assigned = [
             (old, new.clone())
             for owner, name, old in held
-            if (new := owner.get(name)) is not None and new is not old
+            if owner is not owners[0] and (new := owner.get(name)) is not None and new is not old
             if (new.dtype, str(new.shape)) == (old.dtype, str(old.shape))  # adds no guard
         ]
         if not assigned:
@@ -47,6 +50,14 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
 
     with model.register_forward_pre_hook(note, prepend=True), model.register_forward_hook(write):
         yield
+
+
+def _is_same_view(new: Any, old: torch.Tensor) -> bool:
+    def place(x: torch.Tensor) -> str:
+        return str((storage_id(x), x.dtype, x.shape, x.stride(), x.storage_offset()))
+
+    is_dense = torch.is_tensor(new) and new.layout is old.layout is torch.strided
+    return is_dense and new is not old and place(new) == place(old)
 
 
 def separate_assignments(graph: fx.Graph) -> None:

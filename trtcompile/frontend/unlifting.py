@@ -19,8 +19,10 @@ from trtcompile.torch_internals import (
     composite_kernel,
     detect_fake_mode,
     is_composite,
+    is_vmap_step,
     pytree,
     schema,
+    with_constants_as_buffers,
     with_graph,
 )
 
@@ -31,6 +33,7 @@ def functional_graph(program: ExportedProgram, retrace: bool) -> fx.Graph:
     Its placeholders are the tensors and dynamic ints among the inputs. Simple mutations are removed
     directly. For others, and with `retrace`, torch traces the program a second time.
     """
+    retrace = retrace or any(map(is_vmap_step, program.graph.nodes))
     if retrace or not make_functional(graph := _unlift(program)):
         make_functional(graph := _unlift(_functionalized(program)))
     for node in facts.calls(graph):
@@ -59,7 +62,7 @@ def _functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
         with warnings.catch_warnings():  # torch 2.11 warns of its own use of LeafSpec
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            return program.run_decompositions(unmarked)
+            return with_constants_as_buffers(program).run_decompositions(unmarked)
     except Exception as error:
         raise TrtCompileError(
             "torch.export could not remove the model's in-place ops. Check that no buffer that it "

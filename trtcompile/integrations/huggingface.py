@@ -26,6 +26,11 @@ class StaticCacheLM(nn.Module):
 
     def __init__(self, model: nn.Module, max_length: int, batch_size: int = 1) -> None:
         super().__init__()
+        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+            raise TrtCompileError(
+                f"StaticCacheLM takes a loaded model, not a {type(model).__name__}. "
+                "Load one with AutoModelForCausalLM.from_pretrained()."
+            )
         self.model = model
         self.max_length = max_length
         self.train(model.training)

@@ -38,6 +38,10 @@ class Domain:
         is_listed = all(size in self.values[symbol] for symbol, size in point.items())
         return is_listed and all(holds(relation, point) for relation in self.relations)
 
+    def small(self) -> Point:
+        """Sizes at which a model runs quickly: the least that are above 2."""
+        return {symbol: at_least(3, values) for symbol, values in self.values.items()}
+
     def is_small(self, symbols: Iterable[sympy.Symbol]) -> bool:
         return math.prod(len(self.values[symbol]) for symbol in symbols) <= _GRID_LIMIT
 

@@ -188,9 +188,31 @@ def shapes_of(values: Sequence[Any]) -> tuple[Shape, ...]:
     return tuple((x,) if type(x) is int else x.shape for x in values)
 
 
+def as_scalar(spec: InputSpec, value: Any, device: torch.device) -> Any:
+    """For a 0-d input, a call may pass a Python number, or a tensor that is on the CPU."""
+    if isinstance(value, torch.Tensor):
+        if value.device == device or not value.is_cpu or value.ndim or value.dtype != spec.dtype:
+            return value
+        value = value.item()  # a copy to the GPU would wait for it
+    elif not isinstance(value, int | float) or not _can_hold(spec.dtype, value):
+        return value
+    try:
+        return torch.full((), value, dtype=spec.dtype, device=device)
+    except (RuntimeError, OverflowError):
+        raise TrtCompileError(
+            f"input {spec.name!r} is {value}, which {spec.dtype} cannot hold."
+        ) from None
+
+
 def is_static(ranges: Sequence[Range]) -> bool:
     """Whether an axis has one size in all of its profiles."""
     return min(r.min for r in ranges) == max(r.max for r in ranges)
+
+
+def _can_hold(dtype: Any, number: float) -> bool:
+    if isinstance(number, float):
+        return dtype.is_floating_point or dtype.is_complex
+    return dtype != torch.bool or isinstance(number, bool)
 
 
 def _describe(value: Any) -> Any:

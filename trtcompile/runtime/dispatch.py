@@ -14,7 +14,7 @@ from trtcompile.artifact.overlap import overlap
 from trtcompile.artifact.padding import Padding
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.profiles.input import Shape
-from trtcompile.profiles.table import ProfileTable, Shapes
+from trtcompile.profiles.table import ProfileTable, Shapes, as_scalar
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.placement import Placement
 from trtcompile.runtime.variant import VariantRunner
@@ -79,11 +79,19 @@ class Dispatcher:
         self.table, self.runners, self.placement = table, tuple(runners), placement
         self.routes = Routes(self.runners)
         self.route = table.router(placement.device, self.routes.find)
+        written = {i for runner in runners for i in runner.variant.program.mutated_inputs}
+        self._scalars = {i for i, x in enumerate(table.inputs) if not x.ranges[0]} - written
         self._stalls = 0
         self._first_thread: int | None = None
         self._has_threads = False
 
     def run(self, inputs: Sequence[Any], pin: int, state: Mapping[str, torch.Tensor]) -> list[Any]:
+        if self._scalars:
+            specs, device = self.table.inputs, self.placement.device
+            inputs = [
+                as_scalar(specs[i], x, device) if i in self._scalars else x
+                for i, x in enumerate(inputs)
+            ]
         route = self.route(inputs, pin)
         destination, padding = route.destination, route.padding
         runner, profile = destination.runner, destination.call.profile

@@ -1,10 +1,11 @@
 """A call signature as plain data. A class that this process has not imported gets a stand-in."""
 
 import collections
+import enum
 import functools
 import json
+import re
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,25 +13,12 @@ import torch
 from trtcompile.artifact.format import values
 from trtcompile.artifact.format.container import index, typed
 from trtcompile.artifact.signature import Signature
+from trtcompile.artifact.structure import LEAF, Fixed, Instance, Record, is_rebuildable
 from trtcompile.errors import TrtCompileError
 from trtcompile.torch_internals import pytree
 
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "ordered_dict": collections.OrderedDict}
-_LEAF = pytree.tree_structure(0)
-
-
-class Record(collections.OrderedDict):
-    """Stands in for a class of arguments or results. Fields are read by name, key or position."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
-        return self[name]
-
-    def __getitem__(self, key: Any) -> Any:
-        by_position = isinstance(key, int | slice)
-        return tuple(self.values())[key] if by_position else super().__getitem__(key)
 
 
 def encode(signature: Signature) -> dict[str, Any]:
@@ -40,11 +28,14 @@ def encode(signature: Signature) -> dict[str, Any]:
         "constants": [[i, values.encode(value)] for i, value in signature.constants.items()],
         "defaults": {name: values.encode(value) for name, value in signature.defaults.items()},
         "output": _encode(signature.output),
+        "neutral": {name: values.encode(value) for name, value in signature.neutral.items()},
+        "takes_any": signature.takes_any,
+        "others": list(signature.others),
     }
 
 
 def decode(data: Any) -> Signature:
-    arguments = {typed(name, str): _accepting(_decode(spec)) for name, spec in data["arguments"]}
+    arguments = {typed(name, str): _decode(spec) for name, spec in data["arguments"]}
     leaves = sum(spec.num_leaves for spec in arguments.values())
     return Signature(
         tuple(typed(name, str) for name in typed(data["positional"], list)),
@@ -52,6 +43,9 @@ def decode(data: Any) -> Signature:
         {index(i, leaves): values.decode(value) for i, value in data["constants"]},
         {name: values.decode(value) for name, value in data["defaults"].items()},
         _decode(data["output"]),
+        {name: values.decode(value) for name, value in data.get("neutral", {}).items()},
+        typed(data.get("takes_any", False), bool),
+        tuple(typed(name, str) for name in data.get("others", [])),
     )
 
 
@@ -68,6 +62,11 @@ def _encode(spec: pytree.TreeSpec) -> Any:
     if spec.type is collections.namedtuple:
         fields = list(spec.context._fields)
         return data | {"kind": "namedtuple", "class": _name(spec.context), "fields": fields}
+    if spec.type is Fixed:
+        return data | {"kind": "fixed", "value": _encode_fixed(spec.context.value)}
+    if spec.type is Instance:
+        names = {"fields": list(spec.context.fields), "devices": list(spec.context.devices)}
+        return data | {"kind": "object", "class": _name(spec.context.cls)} | names
     data |= {"kind": "class", "class": _name(spec.type), "fields": _fields(spec)}
     try:
         return data | {"context": values.encode(spec.context)}
@@ -77,10 +76,12 @@ def _encode(spec: pytree.TreeSpec) -> Any:
 
 def _decode(data: Any) -> pytree.TreeSpec:
     if data is None:
-        return _LEAF
+        return LEAF
     kind, children = data["kind"], [_decode(child) for child in typed(data["children"], list)]
     if kind in _SEQUENCES:
         return pytree.TreeSpec(_SEQUENCES[kind], None, children)
+    if kind == "fixed" and not children:
+        return pytree.TreeSpec(Fixed, Fixed(values.decode(data["value"], _decode_fixed)), [])
     labels = values.decode(typed(data["keys" if kind in _MAPPINGS else "fields"], list))
     if not len(set(labels)) == len(labels) == len(children):
         raise ValueError(f"{len(children)} items cannot have the labels {labels}")
@@ -89,6 +90,9 @@ def _decode(data: Any) -> pytree.TreeSpec:
     name, fields = typed(data["class"], str), tuple(typed(label, str) for label in labels)
     if kind == "namedtuple":
         return pytree.TreeSpec(collections.namedtuple, _namedtuple(name, fields), children)
+    if kind == "object":
+        devices = tuple(typed(field, str) for field in data["devices"])
+        return pytree.TreeSpec(Instance, Instance(_class(name), fields, devices), children)
     if kind != "class":
         raise ValueError(f"{kind!r} is no kind of structure")
     context = values.decode(data["context"])
@@ -114,11 +118,48 @@ def _fields(spec: pytree.TreeSpec) -> list[str]:
     return names if len(set(names)) == spec.num_children else [*map(str, range(spec.num_children))]
 
 
-def _namedtuple(name: str, fields: tuple[str, ...]) -> type:
+def _encode_fixed(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return {"member": [_name(type(value)), value.name]}
+    if isinstance(value, type):
+        return {"class": _name(value)}
+    return {"device": str(value)} if isinstance(value, torch.device) else values.encode(value)
+
+
+def _decode_fixed(tag: str, content: Any) -> Any:
+    if tag == "member":
+        name, member = (typed(x, str) for x in content)
+        if not isinstance(cls := _imported(name), enum.EnumMeta) or member not in cls.__members__:
+            cls = _rename(enum.EnumMeta.__call__(enum.Enum, "StandIn", [member]), name)
+        return cls[member]
+    if tag == "device" and re.fullmatch(r"(cpu|cuda|meta)(:\d{1,2})?", typed(content, str)):
+        return torch.device(content)
+    if tag != "class":
+        raise ValueError(f"{tag!r} {content!r} is no constant")
+    return _class(typed(content, str))
+
+
+def _imported(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)  # getattr could make a lazy module import
+    return found
+
+
+def _class(name: str) -> type:
+    """An instance is made by setting attributes, so neither `__init__` nor `__del__` ever runs."""
+    found = _imported(name)
+    return found if isinstance(found, type) and is_rebuildable(found) else _stand_in(name)
+
+
+@functools.cache
+def _stand_in(name: str) -> type:
+    return _rename(type("StandIn", (Record,), {}), name)
+
+
+def _namedtuple(name: str, fields: tuple[str, ...]) -> type:
+    found = _imported(name)
     if pytree.is_namedtuple_class(found) and found._fields == fields:
         return found
     return _new_namedtuple(name, fields)
@@ -150,41 +191,3 @@ def _rename(cls: Any, name: str) -> Any:
     cls.__module__, _, cls.__qualname__ = name.partition(":")
     cls.__name__ = cls.__qualname__.rpartition(".")[2]
     return cls
-
-
-class _ByFields(pytree.TreeSpec):
-    """An argument with classes in it. The caller's may be others, if they have the same fields."""
-
-    def flatten_up_to(self, tree: Any) -> list[Any]:
-        return _flatten(self, tree)
-
-
-def _accepting(spec: pytree.TreeSpec) -> pytree.TreeSpec:
-    children: Any = spec.children()
-    return _ByFields(spec.type, spec.context, children) if _has_fields(spec) else spec
-
-
-def _has_fields(spec: pytree.TreeSpec) -> bool:
-    return _goes_by_fields(spec) or any(map(_has_fields, spec.children()))
-
-
-def _goes_by_fields(spec: pytree.TreeSpec) -> bool:
-    is_record = isinstance(spec.type, type) and issubclass(spec.type, Record)
-    return is_record or spec.type is collections.namedtuple
-
-
-def _flatten(spec: pytree.TreeSpec, value: Any) -> list[Any]:
-    if spec.is_leaf():
-        return [value]
-    if _goes_by_fields(spec):
-        fields = (spec.context if spec.type is collections.namedtuple else spec.type)._fields
-        given = value._asdict() if pytree.is_namedtuple_instance(value) else value
-        given = given if isinstance(given, Mapping) else getattr(value, "__dict__", {})
-        present = [name for name, item in given.items() if item is not None or name in fields]
-        if set(present) != set(fields):
-            raise ValueError(f"expected the fields {list(fields)}, but got {present}.")
-        children = [given[name] for name in fields]
-    else:
-        shallow = pytree.TreeSpec(spec.type, spec.context, [_LEAF] * spec.num_children)
-        children = shallow.flatten_up_to(value)
-    return [x for pair in zip(spec.children(), children, strict=True) for x in _flatten(*pair)]

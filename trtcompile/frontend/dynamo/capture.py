@@ -215,6 +215,7 @@ def _why_unsupported(tensors: Sequence[torch.Tensor], device: torch.device) -> s
     for x in tensors:
         if type(x) not in (torch.Tensor, nn.Parameter) or x.layout is not torch.strided:
             return f"Engines take plain dense tensors, not a {type(x).__name__} ({x.layout})."
-        if x.device != device:
+        is_cpu_scalar = x.is_cpu and x.ndim == 0  # torch lets one meet tensors on any device
+        if x.device != device and not is_cpu_scalar:
             return f"Its inputs are on {device} and on {x.device}. Put them on one device."
     return ""

@@ -79,7 +79,7 @@ class Request:
         passed = _bind(signature, call.args, call.kwargs)
         table = Declaration((), {}, declared, 0).table()
         leaves = pytree.tree_leaves_with_path(declared)
-        values = [_lookup(passed, path) for path, leaf in leaves if isinstance(leaf, Input)]
+        values = [_lookup(passed, path) for path, leaf in leaves if isinstance(leaf, Input | range)]
         specs = tuple(spec for spec, x in zip(table.inputs, values, strict=True) if x is not None)
         return dataclasses.replace(table, inputs=specs), [x for x in values if x is not None]
 
