@@ -11,16 +11,11 @@ from torch import fx
 
 from trtcompile.artifact.program import Program, ProgramGraph
 from trtcompile.graph import aliasing, facts, kinds
+from trtcompile.graph.editing import ANY_STRIDES
 from trtcompile.graph.kinds import aten, is_write_back
 from trtcompile.partition.split import Stage
 from trtcompile.profiles.formula import OPERATORS, Formula
 from trtcompile.profiles.symbols import SYMBOLIC, Symbols
-
-#: Engine outputs and other devices' kernels may have other strides than the trace saw.
-ANY_STRIDES: dict[Any, Any] = {
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-}
 
 _UNCAPTURABLE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

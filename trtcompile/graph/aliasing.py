@@ -1,5 +1,6 @@
 """Which nodes share memory."""
 
+import collections
 import contextlib
 import operator
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from torch import fx
 
 from trtcompile.graph.editing import retracing
 from trtcompile.graph.facts import arguments, tensors, traced
-from trtcompile.graph.kinds import aten, is_core, is_random, mutates
-from trtcompile.torch_internals import is_composite, pytree, storage_id
+from trtcompile.graph.kinds import aten, is_core, is_random, is_write_back, mutates
+from trtcompile.torch_internals import RNNS, is_composite, pytree, storage_id
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
@@ -24,7 +25,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
     # A program that was loaded or moved has lost its storages. A composite op's schema does not
     # tell whether it copies (reshape, dropout, einsum), so that one is run again.
     op: Any = node.target
-    if not is_core(node) or mutates(node) or not tensors(node):
+    if not is_core(node) or mutates(node) or not tensors(node) or op in RNNS:
         return None
     if op is aten.dropout.default:  # torch 2.11 traces as a copy what eager returns untouched
         return None if is_random(node) and arguments(node)["p"] else node.all_input_nodes[0]
@@ -50,3 +51,12 @@ def view_chain(node: fx.Node) -> Iterator[fx.Node]:
     while link:
         yield link
         link = viewed(link)
+
+
+def returned_views(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The views by which an output shares memory with an input, a buffer or another output."""
+    chains = [list(view_chain(node)) for node in graph.output_node().all_input_nodes]
+    sharers = collections.Counter(chain[-1] for chain in chains)
+    for *views, owner in chains:
+        if owner.op != "call_function" or is_write_back(owner) or sharers[owner] > 1:
+            yield from views

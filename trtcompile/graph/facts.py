@@ -42,6 +42,8 @@ buffer = Fact[torch.Tensor]("buffer")
 subgraph = Fact[Any]("subgraph")
 #: Why the shape of the node's result cannot be computed from those of the model's inputs.
 unknown_shape = Fact[str]("unknown_shape")
+#: Whether the call only changes the type of a value that enters or leaves the engines.
+at_boundary = Fact[bool]("at_boundary")
 
 
 def attribute(node: fx.Node) -> Any:

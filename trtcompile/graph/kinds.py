@@ -31,9 +31,15 @@ ATTENTIONS = packets(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_fused_attention_overrideable"
 )
-MATMULS = ATTENTIONS | packets(
-    "linear bilinear matmul mm bmm addmm addbmm baddbmm einsum _addmm_activation "
-    "_native_multi_head_attention _transformer_encoder_layer_fwd"
+RECURRENT = packets("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+EMBEDDING_BAGS = packets("embedding_bag _embedding_bag _embedding_bag_forward_only")
+MATMULS = (
+    ATTENTIONS
+    | RECURRENT
+    | packets(
+        "linear bilinear matmul mm bmm addmm addbmm baddbmm einsum _addmm_activation "
+        "_native_multi_head_attention _transformer_encoder_layer_fwd"
+    )
 )
 #: Many of these read a status back from the GPU.
 LINEAR_ALGEBRA = packets(

@@ -27,7 +27,7 @@ _ALONG_DIM = kinds.packets(
     "index_select gather scatter scatter_add scatter_reduce index_copy index_add index_reduce"
 )
 _LISTED = kinds.packets("index _unsafe_index index_put _unsafe_index_put")
-_EMBEDDINGS = kinds.packets("embedding embedding_bag _embedding_bag _embedding_bag_forward_only")
+_EMBEDDINGS = kinds.packets("embedding") | kinds.EMBEDDING_BAGS
 _LOSSES = kinds.packets(
     "cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward nll_loss2d nll_loss2d_forward"
 )
@@ -40,7 +40,7 @@ _REARRANGING = kinds.packets(
 _SEARCHING = kinds.packets("argmax argmin argsort max min sort topk")
 
 
-class _Use(NamedTuple):
+class IndexUse(NamedTuple):
     indices: fx.Node
     size: Any
     #: Whether a negative index counts from the end.
@@ -59,7 +59,7 @@ def add_index_checks(graph: fx.Graph, symbols: Symbols) -> set[fx.Node]:
     """Returns the calls that precede some check, and so must change no buffer or input."""
     checks: dict[str, fx.Node] = {}
     for node in facts.calls(graph):
-        for index, size, wraps in _uses(node):
+        for index, size, wraps in index_uses(node):
             takes_index[node], span = True, _span(index)
             count = _size(node, index)
             key = repr((span, count, size, wraps))
@@ -73,27 +73,27 @@ def add_index_checks(graph: fx.Graph, symbols: Symbols) -> set[fx.Node]:
     return set(calls[: max(map(calls.index, checks.values()), default=0)])
 
 
-def _uses(node: fx.Node) -> Iterator[_Use]:
+def index_uses(node: fx.Node) -> Iterator[IndexUse]:
     op, named = kinds.packet(node.target), facts.arguments(node)
     x: Any = named.get("self")
     if op in _ALONG_DIM or op is aten.index_fill:
-        yield _Use(named["index"], _size(node, x, named["dim"]), op is aten.index_fill)
+        yield IndexUse(named["index"], _size(node, x, named["dim"]), op is aten.index_fill)
     elif op in (aten.take, aten.put):
-        yield _Use(named["index"], _size(node, x), wraps=True)
+        yield IndexUse(named["index"], _size(node, x), wraps=True)
     elif op in _EMBEDDINGS:
-        yield _Use(named["indices"], _size(node, named["weight"], 0))
+        yield IndexUse(named["indices"], _size(node, named["weight"], 0))
     elif op is aten.one_hot and not statically_known_true(facts.traced(named["num_classes"]) == -1):
-        yield _Use(x, named["num_classes"])
+        yield IndexUse(x, named["num_classes"])
     elif op in _LOSSES and not facts.traced(named["target"]).is_floating_point():
         ignored = editing.insert_call(node, aten.eq.Scalar, named["target"], named["ignore_index"])
         labels = editing.insert_call(node, aten.masked_fill.Scalar, named["target"], ignored, 0)
-        yield _Use(labels, _size(node, x, min(facts.traced(x).ndim - 1, 1)))
+        yield IndexUse(labels, _size(node, x, min(facts.traced(x).ndim - 1, 1)))
     elif op in _LISTED:
         axis = 0
         for index in named["indices"]:
             is_mask = index is not None and facts.traced(index).dtype in (torch.bool, torch.uint8)
             if index is not None and not is_mask:
-                yield _Use(index, _size(node, x, axis), wraps=True)
+                yield IndexUse(index, _size(node, x, axis), wraps=True)
             axis += facts.traced(index).ndim if is_mask else 1
 
 

@@ -62,10 +62,15 @@ def _offsets(index: Any) -> list[Any] | None:
         consecutive = known.ndim == 1 and len(known) > 0 and bool((known.diff() == 1).all())
         return [int(known[0])] if consecutive else None
     if index.target in (aten.arange.default, aten.arange.start):
-        return [facts.arguments(index).get("start", 0)]
+        start = facts.arguments(index).get("start", 0)
+        return None if _is_number_node(start) else [start]
     if index.target is aten.add.Tensor and not index.kwargs:
         for run, offset in (index.args, index.args[::-1]):
-            if _is_single(offset) and (terms := _offsets(run)) is not None:
+            if (
+                _is_single(offset)
+                and not _is_number_node(offset)
+                and (terms := _offsets(run)) is not None
+            ):
                 return [*terms, offset]
     return [index] if _is_single(index) else None
 
@@ -78,6 +83,10 @@ def _slice_offsets(named: dict[str, Any]) -> list[Any] | None:
     if isinstance(start, int):
         return [max(start + slots, 0) if start < 0 else start]
     return [start] if start.node.expr.is_nonnegative else None
+
+
+def _is_number_node(offset: Any) -> bool:
+    return isinstance(offset, fx.Node) and not facts.tensors(offset)
 
 
 def _is_single(offset: Any) -> bool:

@@ -14,6 +14,8 @@ from trtcompile.graph.kinds import aten
 from trtcompile.profiles.symbols import SYMBOLIC, Symbols
 from trtcompile.torch_internals import pytree
 
+DEPENDS_ON_DATA = "a size depends on tensor data"
+
 
 def inline_sizes(graph: fx.Graph, symbols: Symbols) -> None:
     """Also sets `unknown_shape` on the nodes whose shapes are known only by running them."""
@@ -25,11 +27,11 @@ def inline_sizes(graph: fx.Graph, symbols: Symbols) -> None:
         # If one result's size depends on data, the trace may be wrong about the op's others too.
         sibling = node.target is operator.getitem and facts.unknown_shape(node.all_input_nodes[0])
         if sibling or not all(map(symbols.knows, shapes + pytree.tree_leaves(value))):
-            facts.unknown_shape[node] = "a size depends on tensor data"
+            facts.unknown_shape[node] = DEPENDS_ON_DATA
         elif not facts.unknown_shape(node) and _is_size(node, value):
             editing.substitute(node, value)
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-        if not isinstance(node.args[0], fx.Node):
+        if not isinstance(node.args[0], fx.Node) and node.args[0] is not False:
             graph.erase_node(node)  # a guard, checked against the profiles by now
     editing.remove_dead(graph)
 

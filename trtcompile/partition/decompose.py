@@ -1,7 +1,6 @@
 """Expands one op into simpler ones, by tracing torch's decomposition of it."""
 
 import logging
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -12,18 +11,17 @@ from torch import fx
 
 from trtcompile.errors import Unsupported
 from trtcompile.graph import editing, facts, kinds
+from trtcompile.graph.tracing import Recorder
 from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.functional import make_functional
-from trtcompile.profiles.symbols import SYMBOLIC, Symbols, excludes_only_0_or_1
+from trtcompile.profiles.symbols import Symbols, excludes_only_0_or_1
 from trtcompile.torch_internals import (
-    FakeTensor,
     TorchDispatchMode,
     answering_guards,
     decomposition_table,
     enable_python_dispatcher,
     is_composite,
     pytree,
-    unset_fake_temporarily,
 )
 
 log = logging.getLogger(__name__)
@@ -79,9 +77,9 @@ class _Listener(TorchDispatchMode):
 
 def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -> fx.Graph:
     mode = editing.fake_mode(node)
-    recorder = _Recorder(node)
+    recorder = Recorder(graph := fx.Graph(), node)
     with mode, enable_python_dispatcher(), torch.no_grad(), _no_new_guards(mode.shape_env, symbols):
-        operands = {source: recorder.declare(source) for source in node.all_input_nodes}
+        operands = {source: _declare(graph, recorder, source) for source in node.all_input_nodes}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.get)
         with recorder:
             result = decomposition(*args, **kwargs)
@@ -93,60 +91,18 @@ def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -
     pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)
     if any(x is not None and (x.dtype, x.ndim) != (y.dtype, y.ndim) for x, y in pairs):
         raise Unsupported("the decomposition gives another result than the op")
-    recorder.graph.output(recorder.to_nodes(result))
-    return recorder.graph
+    graph.output(recorder.to_nodes(result))
+    return graph
 
 
-class _Recorder(TorchDispatchMode):
-    """Appends each op to a graph. Sizes stay inline, so this is far lighter than `make_fx`."""
-
-    def __init__(self, origin: fx.Node) -> None:
-        super().__init__()
-        self.graph = fx.Graph()
-        self._origin = origin
-        self._nodes: dict[int, fx.Node] = {}  # by id of the fake tensor, which its node keeps alive
-
-    def declare(self, source: fx.Node) -> torch.Tensor:
-        node = self.graph.create_node(
-            "placeholder" if facts.constant(source) is None else "get_attr", source.name
-        )
-        if node.op == "get_attr":
-            facts.constant[node] = facts.constant[source]
-        # A fresh tensor, because two nodes may share one fake, and contiguous as in an engine.
-        like = source.meta["val"]
-        self._track(node, fake := torch.empty(like.shape, dtype=like.dtype, device=like.device))
-        return fake
-
-    def to_nodes(self, tree: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, self._node, tree)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        leaves = pytree.tree_leaves(result)
-        if any(isinstance(x, torch.Tensor) for x in leaves):
-            self._track(
-                editing.add_call(self.graph, op, *self.to_nodes((args, kwargs or {}))), result
-            )
-        elif torch.Tag.data_dependent_output in op.tags and isinstance(result, SYMBOLIC):
-            raise Unsupported("the decomposition reads tensor data")
-        return result
-
-    def _node(self, tensor: torch.Tensor) -> fx.Node:
-        if id(tensor) not in self._nodes and not isinstance(tensor, FakeTensor):
-            node = self.graph.create_node("get_attr", "literal")  # from torch.tensor(...)
-            with unset_fake_temporarily():
-                node.meta["val"] = editing.fake_mode(self._origin).from_tensor(tensor)
-            facts.constant[node], self._nodes[id(tensor)] = tensor, node
-        return self._nodes[id(tensor)]
-
-    def _track(self, node: fx.Node, value: Any) -> None:
-        node.meta["val"] = value
-        editing.inherit_origin(node, self._origin)
-        if isinstance(value, torch.Tensor):
-            self._nodes[id(value)] = node
-        elif value is not None:
-            for index, item in enumerate(value):
-                self._track(self.graph.call_function(operator.getitem, (node, index)), item)
+def _declare(graph: fx.Graph, recorder: Recorder, source: fx.Node) -> torch.Tensor:
+    value, like = facts.constant(source), source.meta["val"]
+    node = graph.create_node("placeholder" if value is None else "get_attr", source.name)
+    if value is not None:
+        facts.constant[node] = value
+    # A fresh tensor, because two nodes may share one fake, and contiguous as in an engine.
+    node.meta["val"] = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    return recorder.track(node, node.meta["val"])
 
 
 def _no_new_guards(shape_env: Any, symbols: Symbols) -> AbstractContextManager[None]:

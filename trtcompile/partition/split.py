@@ -75,11 +75,11 @@ def split(
 
     `excluded` holds the names of nodes that are to stay in PyTorch, with the reasons.
 
-    Write-backs, index checks and views that the caller must see as views are PyTorch's by nature,
-    so they have no reason and do not count as having fallen back.
+    Write-backs, index checks, casts of types that no engine takes, and views that the caller must
+    see as views are PyTorch's by nature, so they have no reason and have not fallen back.
     """
     by_nature = {n for n in facts.calls(graph) if is_write_back(n) or n.target is check_index}
-    by_nature.update(_returned_views(graph))
+    by_nature.update(aliasing.returned_views(graph), filter(facts.at_boundary, graph.nodes))
     reasons = dict.fromkeys(_stride_setters(graph), "as_strided reads its strides")
     for node in Stage(facts.calls(graph), in_engine=True).ops:
         if node in by_nature or node in reasons:
@@ -124,15 +124,6 @@ def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -
 
 def _is_engine_level(level: int) -> bool:
     return level % 2 == 1
-
-
-def _returned_views(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The views by which an output shares memory with an input, a buffer or another output."""
-    chains = [list(aliasing.view_chain(node)) for node in graph.output_node().all_input_nodes]
-    sharers = collections.Counter(chain[-1] for chain in chains)
-    for *views, owner in chains:
-        if owner.op != "call_function" or is_write_back(owner) or sharers[owner] > 1:
-            yield from views
 
 
 def _stride_setters(graph: fx.Graph) -> Iterator[fx.Node]:

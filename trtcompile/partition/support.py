@@ -20,7 +20,7 @@ from trtcompile.target.library import (
     DTYPES,
     checked,
 )
-from trtcompile.torch_internals import OpOverload
+from trtcompile.torch_internals import HigherOrderOperator, OpOverload
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def is_listed(node: fx.Node, ops: Collection[str]) -> bool:
     """Whether `ops` names the call, or what `run_decompositions` would have made of it."""
     if not ops or not isinstance(node.target, OpOverload):
-        return False
+        return isinstance(node.target, HigherOrderOperator) and node.target.name() in ops
     return any(
         str(op) in ops or str(op.overloadpacket) in ops for op in (node.target, *core_ops(node))
     )

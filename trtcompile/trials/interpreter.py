@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from trtcompile.compiler.program_writer import ANY_STRIDES
 from trtcompile.graph import facts
+from trtcompile.graph.editing import ANY_STRIDES
 from trtcompile.profiles.symbols import SYMBOLIC, Point, Symbols, evaluate
 
 #: Is given a node and the values of its arguments, and returns its result.
