@@ -145,3 +145,8 @@ def test_each_constant_divisor_gets_its_own_verdict():
             return x.fmod(self.two).sin(), x.fmod(self.infinity)
 
     check(Remainders(), (torch.randn(4) * 5,), fallbacks=1)
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_where_between_equal_truths(value):
+    check(lambda mask: torch.where(mask, value, value), (torch.randn(3, 4) > 0,))

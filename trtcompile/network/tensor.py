@@ -334,7 +334,12 @@ def divide(a: Operand, b: Operand) -> Tensor:
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     net, dtype = condition.net, result_type(a, b)
     operands = align(condition.to(torch.bool), net.tensor(a, dtype), net.tensor(b, dtype))
-    return net.layer("select", *operands, shape=broadcast(*(x.shape for x in operands)))
+    shape = broadcast(*(x.shape for x in operands))
+    first, second = (x.value for x in operands[1:])
+    is_fragile = dtype == torch.bool and net.target.has(Quirk.SCALAR_LOGIC)
+    if is_fragile and first is not None and second is not None and first.cpu().equal(second.cpu()):
+        return operands[1].expand(shape)
+    return net.layer("select", *operands, shape=shape)
 
 
 def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
