@@ -50,6 +50,7 @@ CASES = {
         {},
     ),
     "group_norm": (lambda: nn.GroupNorm(2, 4), [((1, 2, 3), 4, (5, 8, 12), 7)], {}),
+    "recurrence": (lambda: nn.RNN(8, 8), [(3, (1, 2, 3), 8)], {}),
     "max_pool": (lambda: nn.MaxPool2d(3, 2, 1), [((1, 2, 3), 3, 12, 12)], {}),
 }
 

@@ -301,7 +301,7 @@ def test_a_recurrent_layer_takes_any_sequence_length():
     model = nn.Sequential(nn.Tanh(), nn.GRU(4, 3)).eval()
     packed = nn.utils.parameters_to_vector(model.parameters()).detach()  # as cuDNN has them
     nn.utils.vector_to_parameters(packed, model.parameters())
-    check(model, *rows(1, 3, 16), inputs=[ROWS], engines=2, fallbacks=1)
+    check(model, *rows(1, 3, 16), inputs=[ROWS])
 
 
 @pytest.mark.parametrize("pivots", [[0, 0, 0], [1, 2, 4], [1, 2, 3, 3]])

@@ -16,6 +16,7 @@ from trtcompile import TrtCompileError, TrtCompileWarning
 from trtcompile.compiler import engines
 from trtcompile.converters import linear
 from trtcompile.converters.registry import CONVERTERS
+from trtcompile.network import loops
 from trtcompile.network.recipe import AddLayer
 from trtcompile.runtime import isolation, worker
 from trtcompile.trials.blame import Suspect
@@ -276,3 +277,20 @@ def test_a_query_that_sees_no_key_may_give_anything(monkeypatch):
     monkeypatch.setattr(Probe._run, "__defaults__", (call,))
     inputs = [torch.randn(2, 2, 12, 64).bfloat16(), torch.ones(12, 12, dtype=torch.bool)]
     assert compile_model(attention, inputs).report.engines[0].checked_on
+
+
+@pytest.mark.parametrize("length", [(2, 5, 30), 17], ids=["to_pytorch", "unrolled"])
+def test_a_faulty_loop_is_replaced(monkeypatch, length):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.rnn, self.last = nn.Linear(8, 8), nn.RNN(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.last(self.rnn(self.first(x))[0])
+
+    loop, varies = loops._loop, length != 17
+    monkeypatch.setattr(loops, "_loop", lambda step, rows, state: loop(step, rows * 2, state))
+    inputs, call = [ranged((length, 8), dtype=torch.half)], (torch.randn(17, 8).half(),)
+    fast = repaired(Tagger().half().eval(), inputs, call, engines=1 + varies, fallbacks=None)
+    assert fast.report.fallback_ops == ["aten.rnn_tanh.input"] * varies

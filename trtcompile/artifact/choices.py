@@ -26,6 +26,7 @@ FORMS = {
     "max_pool": ("layer", "slices"),
     "mean": ("at_once", "by_axis"),
     "group_norm": ("means", "layer"),
+    "recurrence": ("loop", "unrolled"),
 }
 
 

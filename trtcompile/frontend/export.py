@@ -112,7 +112,8 @@ def _trace(
     device: torch.device,
     as_loops: bool,
 ) -> Trace:
-    """Torch infers an RNN's shapes by unrolling it, or with `as_loops` by a slower loop."""
+    """Torch infers an RNN's shapes by unrolling it, unless it is traced `as_loops`."""
+    as_loops = as_loops or any(isinstance(module, nn.RNNBase) for module in model.modules())
     pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
     values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
     dynamic = torch.export.ShapesCollection()

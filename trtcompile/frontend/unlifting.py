@@ -3,6 +3,7 @@
 import copy
 import operator
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from trtcompile.graph import aliasing, editing, facts, kinds
 from trtcompile.graph.kinds import is_write_back
 from trtcompile.lowering.functional import make_functional
 from trtcompile.torch_internals import (
+    RNNS,
     composite_kernel,
     detect_fake_mode,
     is_composite,
     is_vmap_step,
     pytree,
+    rnns_as_loops,
     schema,
     with_constants_as_buffers,
     with_graph,
@@ -59,8 +62,10 @@ def _functionalized(program: ExportedProgram) -> ExportedProgram:
     }
     if unmarked.pop(kinds.aten.dropout.default, None):
         program = _without_idle_dropout(program)
+    has_rnn = any(node.target in RNNS for node in program.graph.nodes)
     try:
-        with warnings.catch_warnings():  # torch 2.11 warns of its own use of LeafSpec
+        with rnns_as_loops() if has_rnn else nullcontext(), warnings.catch_warnings():
+            # Torch 2.11 warns of its own use of LeafSpec.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             return with_constants_as_buffers(program).run_decompositions(unmarked)
     except Exception as error:

@@ -148,7 +148,8 @@ class Network:
         """Calls TensorRT's `add_<kind>(*args)`, and returns the layer's outputs.
 
         A torch tensor among the arguments is passed as weights. `inputs` maps indices to further
-        input tensors, and any other keyword sets that attribute of the layer.
+        input tensors, `loop` names the loop to call instead of the network, and any other keyword
+        sets that attribute of the layer.
         """
         return [self.wrap(output) for output in self._add(kind, args, **more)]
 
@@ -196,6 +197,16 @@ class Network:
         first, *rest = map(self.real, expr.args)
         return functools.reduce(function, rest, first) if rest else function(first)
 
+    def condition(self, expr: sympy.Basic) -> Tensor:
+        """A comparison of sizes, or a combination of such, as a 0-d boolean tensor."""
+        if (verdict := self.symbols.decide(expr)) is not None:
+            return self.tensor(verdict, torch.bool)
+        if (name := operation(expr)) in ("and_", "or_"):
+            return functools.reduce(getattr(operator, name), map(self.condition, expr.args))
+        if not expr.is_Relational or not all(side.is_integer for side in expr.args):
+            raise Unsupported(f"the condition {expr} cannot be computed in an engine")
+        return getattr(operator, name)(*(self.size(side).reshape(()) for side in expr.args))
+
     def _compute(self, expr: sympy.Expr) -> Tensor:
         if expr in self._axes:
             tensor, axis = self._axes[expr]
@@ -225,13 +236,15 @@ class Network:
         kind: str,
         args: Sequence[Any],
         inputs: Mapping[int, Tensor] | None = None,
+        loop: str = "",
         **attributes: Any,
     ) -> list[Any]:
         inputs = inputs or {}
         if self._races:
             args = self._races.separate(kind, args)
+        scope = self._origin.scope
         metadata = self._origin.metadata[:1000]  # TensorRT rejects more than 4,095 bytes
-        outputs = self.recorder.layer(kind, args, inputs, attributes, self._origin.scope, metadata)
+        outputs = self.recorder.layer(kind, args, inputs, attributes, scope, metadata, loop)
         if self._races and outputs:
             self._races.record(kind, [*args, *inputs.values()], outputs[0].name)
         return outputs

@@ -1,5 +1,6 @@
 """The calls that define a TensorRT network, as plain data that can be hashed and replayed."""
 
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,16 @@ class AddLayer:
     attributes: dict[str, Any]
     name: str = ""
     metadata: str = ""
+    #: The name of the loop, for a layer at the boundary of one.
+    loop: str = ""
+
+
+@dataclass(frozen=True)
+class CloseRecurrence:
+    """Gives the output of a recurrence layer its value for the next trip of the loop."""
+
+    carried: TensorName
+    following: TensorName
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ class MarkOutput:
     name: str
 
 
-Step = AddInput | AddLayer | MarkOutput
+Step = AddInput | AddLayer | CloseRecurrence | MarkOutput
 
 
 class Definition:
@@ -73,6 +84,8 @@ class Definition:
         strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.network = self.builder.create_network(strongly_typed)
         self.tensors: dict[str, Any] = {}
+        self._loops: dict[str, Any] = collections.defaultdict(self.network.add_loop)
+        self._recurrences: dict[str, Any] = {}  # by the name of their output
 
     @classmethod
     def replayed(cls, steps: Sequence[Step], weights: list[torch.Tensor]) -> "Definition":
@@ -93,6 +106,9 @@ class Definition:
                         made[0].set_dimension_name(axis, size)
             case AddLayer():
                 made = self._add_layer(step)
+            case CloseRecurrence(carried, following):
+                made = []
+                self._recurrences[carried.name].set_input(1, self._decode(following))
             case MarkOutput(tensor, name):
                 made = [self._decode(tensor)]
                 made[0].name = name
@@ -101,9 +117,10 @@ class Definition:
         return made
 
     def _add_layer(self, step: AddLayer) -> list[Any]:
-        if not hasattr(self.network, f"add_{step.kind}"):
+        owner = self._loops[step.loop] if step.loop else self.network
+        if not hasattr(owner, f"add_{step.kind}"):
             raise Unsupported(f"this TensorRT has no {step.kind} layer")
-        if (layer := getattr(self.network, f"add_{step.kind}")(*self._decode(step.args))) is None:
+        if (layer := getattr(owner, f"add_{step.kind}")(*self._decode(step.args))) is None:
             raise Unsupported(f"TensorRT refused a {step.kind} layer")
         layer.name, layer.metadata = step.name, step.metadata
         for index, tensor in step.inputs.items():
@@ -113,6 +130,8 @@ class Definition:
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
         for index, output in enumerate(outputs):
             output.name = f"{step.name}:{index}"
+        if step.kind == "recurrence":
+            self._recurrences[outputs[0].name] = layer
         return outputs
 
     def _decode(self, argument: Any) -> Any:

@@ -58,6 +58,7 @@ class Recorder:
         attributes: Mapping[str, Any],
         scope: str,
         metadata: str,
+        loop: str = "",
     ) -> list[Any]:
         """Adds a layer, and returns its outputs.
 
@@ -68,13 +69,18 @@ class Recorder:
             self.encode(args),
             {index: self.encode(tensor) for index, tensor in inputs.items()},
             {key: self.encode(value) for key, value in attributes.items()},
+            loop=loop,
         )
         key = repr(step)  # as text, since 1 == 1.0 and 0.0 == -0.0
-        if attributes or key not in self._outputs:
+        if attributes or loop or key not in self._outputs:
             name = f"{scope}/{kind}_{next(self._serial)}"
             self._outputs[key] = self.apply(dataclasses.replace(step, name=name, metadata=metadata))
             self._producers |= {output.name: step for output in self._outputs[key]}
         return self._outputs[key]
+
+    def new_loop(self) -> str:
+        """A name under which to add the layers at the boundary of one loop."""
+        return f"loop_{next(self._serial)}"
 
     def encode(self, value: Any) -> Any:
         """An argument of a layer as plain data. A constant `Tensor` gets its layer now."""

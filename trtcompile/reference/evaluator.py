@@ -8,8 +8,9 @@ from torch import Tensor
 
 from trtcompile.errors import TensorRTError
 from trtcompile.reference import arithmetic, indexing, movement, spatial, transformer  # noqa: F401
+from trtcompile.reference.loops import fold_loops
 from trtcompile.reference.rounding import widen_attention_scores
-from trtcompile.reference.steps import Declared, Step, Weights, read_steps
+from trtcompile.reference.steps import Declared, Step, Weights, note_last_uses, read_steps
 from trtcompile.target.library import (
     checked,
 )
@@ -37,6 +38,8 @@ class Evaluator:
             self._outputs = [network.get_output(i).name for i in range(network.num_outputs)]
             self._steps = read_steps(network, weights)
         widen_attention_scores(self._steps, self._outputs)
+        self._steps = fold_loops(self._steps, _run)
+        note_last_uses(self._steps, self._outputs)
         self._caches = {
             step.outputs[0].name: step.arguments[0]
             for step in self._steps

@@ -1,5 +1,6 @@
 """Reads a network into an ordered list of steps that hold no TensorRT object."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,20 +51,24 @@ class Step:
     arguments: list[Any]
     attributes: dict[str, Any]
     outputs: list[Declared]
+    #: The name of the loop, for a layer at the boundary of one.
+    loop: str = ""
     last_uses: list[str] = field(default_factory=list)
 
 
 def read_steps(network: Any, weights: Weights) -> list[Step]:
     """The assertions and the layers that reach an output, each after those that feed it."""
     outputs = [network.get_output(i).name for i in range(network.num_outputs)]
-    steps = [_read_step(layer, weights) for layer in _in_order(network, outputs)]
+    return [_read_step(layer, weights) for layer in _in_order(network, outputs)]
+
+
+def note_last_uses(steps: list[Step], outputs: list[str]) -> None:
     needed = set(outputs)
     for step in reversed(steps):
         touched = {name for name in step.arguments if isinstance(name, str)}
         touched.update(output.name for output in step.outputs)
         step.last_uses = list(touched - needed)
         needed |= touched
-    return steps
 
 
 def _layer_type(layer: Any) -> str:
@@ -74,6 +79,13 @@ def _inputs(layer: Any) -> list[Any]:
     return [layer.get_input(i) for i in range(layer.num_inputs)]
 
 
+def _loop(layer: Any) -> str:
+    if _layer_type(layer) not in ("TRIP_LIMIT", "ITERATOR", "RECURRENCE", "LOOP_OUTPUT"):
+        return ""
+    layer.__class__ = trt.ILoopBoundaryLayer
+    return layer.loop.name
+
+
 def _in_order(network: Any, outputs: list[str]) -> Iterator[Any]:
     # Creation order will not do: `set_input` can connect a layer to a later one.
     layers = [network.get_layer(i) for i in range(network.num_layers)]
@@ -82,6 +94,20 @@ def _in_order(network: Any, outputs: list[str]) -> Iterator[Any]:
         for i, layer in enumerate(layers)
         for j in range(layer.num_outputs)
     }
+    boundaries = collections.defaultdict(list)
+    for i, layer in enumerate(layers):
+        boundaries[_loop(layer)].append(i)
+
+    def feeding(*tensors: Any) -> list[int]:
+        return [producers[x.name] for x in tensors if x is not None and x.name in producers]
+
+    def needs(layer: Any) -> list[int]:
+        """A recurrence needs only its first value, but a loop's output needs the whole loop."""
+        if (kind := _layer_type(layer)) != "LOOP_OUTPUT":
+            return feeding(*_inputs(layer)[: 1 if kind == "RECURRENCE" else None])
+        boundary = boundaries[_loop(layer)]
+        return [j for i in boundary for j in feeding(*_inputs(layers[i]))] + boundary
+
     roots = [i for i, layer in enumerate(layers) if _layer_type(layer) == "ASSERTION"]
     roots += [producers[name] for name in outputs]
     stack = [(i, False) for i in reversed(roots)]
@@ -92,9 +118,8 @@ def _in_order(network: Any, outputs: list[str]) -> Iterator[Any]:
             yield layers[i]
         elif i not in seen:
             seen.add(i)
-            names = [tensor.name for tensor in _inputs(layers[i]) if tensor is not None]
             stack.append((i, True))
-            stack += [(producers[name], False) for name in reversed(names) if name in producers]
+            stack += [(j, False) for j in reversed(needs(layers[i]))]
 
 
 def _read_step(layer: Any, weights: Weights) -> Step:
@@ -124,7 +149,7 @@ def _read_step(layer: Any, weights: Weights) -> Step:
             arguments[i] = _attribute(layer, name)
     attributes = {name: _attribute(layer, name) for name in rule.attributes}
     outputs = [Declared.of(layer.get_output(i)) for i in range(layer.num_outputs)]
-    return Step(layer_type, label, rule, arguments, attributes, outputs)
+    return Step(layer_type, label, rule, arguments, attributes, outputs, _loop(layer))
 
 
 def _attribute(layer: Any, name: str) -> Any:

@@ -183,8 +183,13 @@ class Quirk(enum.Enum):
     )
     SCALAR_LOGIC = Record(
         "limit",
-        "Cannot build `mask | True` or `mask & False` at fixed shapes",
+        "Cannot build `mask | True`, `mask & False` or `where(mask, True, True)` at fixed shapes",
         "Expands the constant to the shape of the mask",
+    )
+    SHORT_GATED_CHAIN = Record(
+        "limit",
+        "Never finishes building three steps of a GRU or LSTM with one row of 3 to 6 features",
+        "Fills the state up to 8 features for its matmul",
     )
     BYTE_ARITHMETIC = Record(
         "limit", "Can do little with 8-bit integers", "Computes in int32, and wraps around"

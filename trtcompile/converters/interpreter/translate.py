@@ -78,7 +78,7 @@ def _convert(net: Network, node: fx.Node, values: Values, expansions: Expansions
         if isinstance(argument, torch.SymFloat):
             return net.real(net.symbols.expr(argument))
         if isinstance(argument, torch.SymBool):
-            raise Unsupported("an argument is a condition on sizes")
+            return net.condition(net.symbols.expr(argument))
         return argument
 
     if expansion := expansions.get(node):

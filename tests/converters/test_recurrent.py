@@ -1,0 +1,94 @@
+"""Recurrent layers match eager, written out for short sequences and as a loop for long ones."""
+
+import pytest
+import torch
+from harness import check, ranged
+from torch import nn
+
+from trtcompile.network.loops import MAX_UNROLLED
+
+LONG = MAX_UNROLLED + 3
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "settings"),
+    [
+        (nn.LSTM, LONG, {"num_layers": 2, "bidirectional": True, "dropout": 0.5}),
+        (nn.LSTM, 3, {"proj_size": 3, "bias": False, "batch_first": True}),
+        (nn.LSTM, LONG, {"proj_size": 3}),
+        (nn.GRU, LONG, {"num_layers": 2, "batch_first": True}),
+        (nn.GRU, 3, {"bias": False, "bidirectional": True}),
+        (nn.RNN, LONG, {"nonlinearity": "relu", "num_layers": 2}),
+    ],
+)
+def test_fixed_length(kind, settings, length):
+    shape = (2, length, 4) if settings.get("batch_first") else (length, 2, 4)
+    check(kind(4, 6, **settings).eval(), (torch.randn(shape),))
+
+
+@pytest.mark.parametrize(("kind", "longest"), [(nn.LSTM, 500), (nn.GRU, 6)])
+def test_varying_length_and_batch_with_a_given_state(kind, longest):
+    def state(make):
+        return (make(), make()) if kind is nn.LSTM else make()
+
+    def call(length, batch):
+        return torch.randn(length, batch, 4), state(lambda: torch.randn(2, batch, 6))
+
+    batches = (2, 3, 4)
+    inputs = [
+        ranged((1, 1, 4), ((1, 5, longest), batches, 4)),
+        state(lambda: ranged((2, 1, 6), (2, batches, 6))),
+    ]
+    calls = call(1, 1), call(1, 2), call(4, 3), call(min(longest, 40), 4)
+    check(kind(4, 6, bidirectional=True).eval(), *calls, inputs=inputs)
+
+
+def test_a_long_sequence_makes_no_larger_plan():
+    model = nn.GRU(4, 6).eval()
+    short, long = (check(model, (torch.randn(n, 4),)).engines[0].plan for n in (33, 129))
+    assert len(long) < 1.2 * len(short)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_half_precision_is_checked_without_a_repair(kind):
+    check(kind(8, 16).half().eval(), (torch.randn(LONG, 2, 8).half(),), verify=True)
+
+
+@pytest.mark.parametrize(("kind", "bias"), [(nn.LSTMCell, True), (nn.GRUCell, False)])
+def test_cells(kind, bias):
+    class TwoSteps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = kind(4, 6, bias)
+
+        def forward(self, x):
+            return self.cell(x[1], self.cell(x[0]))
+
+    calls = [(torch.randn(2, batch, 4),) for batch in (2, 5)]
+    check(TwoSteps(), *calls, inputs=[ranged((2, (2, 3, 5), 4))])
+
+
+def test_dropout_between_layers_in_training_stays_in_pytorch():
+    model = nn.Sequential(nn.Tanh(), nn.GRU(4, 4, 2, dropout=1.0))
+    with pytest.warns(match="training mode"):
+        fast = check(model, (torch.randn(3, 2, 4),), fallbacks=1)
+    assert fast.report.fallbacks[0].reason == "it is random"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_varying_length_outlasts_a_second_trace_and_truncation(dtype):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.RNN(4, 8, batch_first=True)
+
+        def forward(self, x):
+            x = x.clone()
+            x[..., 0].zero_()
+            return self.rnn(x)[0].half()
+
+    calls = [(torch.randn(2, length, 4, dtype=dtype),) for length in (3, 9)]
+    inputs = [ranged((2, (2, 5, 9), 4), dtype=dtype)]
+    check(Masked().to(dtype).eval(), *calls, inputs=inputs, truncate_double=True)
