@@ -84,6 +84,14 @@ def compile_with(
     compiled = compile_declared(model, declaration, placement, choices, strict)
     if settings.dryrun:
         log.warning("%s", compiled.report)  # the lowest level that shows by default
+    elif not compiled.engines:
+        reasons = dict.fromkeys(f"\n- {x.op}: {x.reason}" for x in compiled.report.fallbacks)
+        warnings.warn(
+            "No op of this model got a TensorRT engine, so it will run no faster than before."
+            + "".join(list(reasons)[:5]),
+            TrtCompileWarning,
+            stacklevel=3,
+        )
     return compiled
 
 
