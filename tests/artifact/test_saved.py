@@ -74,7 +74,7 @@ def test_profiles_conditions_breaks_and_mutations_survive(reload):
 
 
 def branches(x):
-    return torch.cond(x.sum() > 0, lambda a: a.view(-1).cos(), lambda a: a.view(-1) + 1, (x * 2,))
+    return torch.cond(x.sum() > 0, lambda a: a.view(-1).i0(), lambda a: a.view(-1) + 1, (x * 2,))
 
 
 def loop(x):

@@ -89,11 +89,11 @@ def test_a_dry_run_reports_engines_and_builds_none():
         (lambda y: y.nonzero().float(), "depends on tensor data"),
         (lambda y: y * y.gt(0.5).sum().item(), "depends on tensor data"),
         (lambda y: y.double().sqrt().float(), "no torch.float64"),
-        (lambda y: torch.complex(y, y).abs(), "no torch.complex64"),
+        (lambda y: torch.complex(y, y).sin().abs(), "no torch.complex64"),
         (lambda y: y.view(*[1] * 8, -1).neg().flatten(), "rank 8"),
         (
             lambda y: torch.cond(
-                y.sum() > 0, lambda z: z.view(-1) * 2, lambda z: z.view(-1) * z.new_tensor(3), (y,)
+                y.sum() > 0, lambda z: z.view(-1).i0(), lambda z: z.view(-1) * z.new_tensor(3), (y,)
             ),
             "no converter",
         ),
@@ -161,3 +161,8 @@ def test_a_part_that_does_not_build_falls_back(_registry):
         check(broken, X, engines=3, fallbacks=2, repairs=True)
     with pytest.raises(TrtCompileError, match=r"no form of .cos.*it does not build"):
         compile_model(torch.cos, X, require_full_compilation=True)
+
+
+def test_a_model_without_an_engine_warns_and_says_why():
+    with pytest.warns(TrtCompileWarning, match="No op of this model(.|\n)*lgamma.*no converter"):
+        check(torch.lgamma, (torch.rand(3),), engines=0, fallbacks=1)

@@ -1,6 +1,7 @@
 """The order of the lowering passes, and which of them the options and choices ask for."""
 
 import copy
+import functools
 
 import torch
 from torch import fx
@@ -8,26 +9,30 @@ from torch import fx
 from trtcompile.artifact.choices import Choices
 from trtcompile.compiler.job import Job
 from trtcompile.graph import facts
+from trtcompile.lowering.bags import spell_out_bags
+from trtcompile.lowering.complex_numbers import split_complex
+from trtcompile.lowering.conditionals import inline_conditionals
+from trtcompile.lowering.data_dependence import resolve_data_dependence
+from trtcompile.lowering.float64 import truncate_doubles
 from trtcompile.lowering.folding import fold_constants
+from trtcompile.lowering.fused_attention import spell_out_attention
 from trtcompile.lowering.index_checks import add_index_checks
 from trtcompile.lowering.kv_cache import update_caches_in_place
 from trtcompile.lowering.precision import mix_precision, quantize_weights
 from trtcompile.lowering.projections import join_projections
 from trtcompile.lowering.rewrites import rewrite
 from trtcompile.lowering.sizes import inline_sizes
-from trtcompile.partition.support import is_listed
+from trtcompile.network.network import Network
+from trtcompile.partition.split import Stage
+from trtcompile.partition.support import Support, is_listed
 from trtcompile.target.quirks import Quirk
 
 
 def lower(job: Job, choices: Choices) -> fx.Graph:
     graph, options, target = copy.deepcopy(job.graph), job.options, job.target
 
-    def keep(node: fx.Node) -> bool:
-        """Whether lowering must leave the node as it is, for PyTorch to run."""
-        return bool(facts.unknown_shape(node)) or is_listed(node, options.torch_executed_ops)
-
-    inline_sizes(graph, job.symbols)
-    fold_constants(graph, keep)
+    keep = functools.partial(_must_stay, job)
+    _simplify(graph, job, choices)
     rewrite(graph, keep)
     if choices.takes("projections", "joined", target.has(Quirk.WEIGHTS_PER_PROFILE)):
         float32_bias = choices.takes("linear.bias", "float32", target.has(Quirk.UNFUSED_HALF_BIAS))
@@ -39,3 +44,33 @@ def lower(job: Job, choices: Choices) -> fx.Graph:
     unchecked = add_index_checks(graph, job.symbols) if options.check_indices else set()
     update_caches_in_place(graph, lambda node: keep(node) or node in unchecked)
     return graph
+
+
+def _must_stay(job: Job, node: fx.Node) -> bool:
+    """Whether lowering must leave the node as it is, for PyTorch to run."""
+    return bool(facts.unknown_shape(node)) or is_listed(node, job.options.torch_executed_ops)
+
+
+def _simplify(graph: fx.Graph, job: Job, choices: Choices) -> None:
+    """Restates what TensorRT lacks in what it has. One pass may bare work for another."""
+    symbols, options, keep = job.symbols, job.options, functools.partial(_must_stay, job)
+
+    def converts(branch: fx.Graph) -> bool:
+        _simplify(branch, job, choices)
+        new_network = functools.partial(Network, symbols, job.target, choices)
+        support = Support(new_network, symbols, job.device, options.torch_executed_ops)
+        ops = Stage(facts.calls(branch), in_engine=True).ops
+        return all(facts.at_boundary(node) or not support.examine(node) for node in ops)
+
+    changed = True
+    while changed:
+        inline_sizes(graph, symbols)
+        fold_constants(graph, keep)
+        changed = (
+            resolve_data_dependence(graph, lambda node: is_listed(node, options.torch_executed_ops))
+            or inline_conditionals(graph, symbols, keep, converts)
+            or spell_out_attention(graph, keep)
+            or spell_out_bags(graph, symbols, keep)
+            or split_complex(graph, options.truncate_double, keep)
+            or (options.truncate_double and truncate_doubles(graph, keep))
+        )
