@@ -90,6 +90,8 @@ def serve(
     name: str, layers: int | None, peer: str, labels: list[str], turn: Any, pipe: Connection
 ) -> None:
     try:
+        if _tunes(peer):
+            pipe.recv()
         with turn:
             run, timed, facts = prepare(catalog(layers)[name], peer, labels)
         pipe.send(facts)
@@ -102,6 +104,10 @@ def serve(
         pipe.send({"status": "absent", "cause": str(error)})
     except Exception as error:
         pipe.send({"status": "failed", "cause": repr(error)[:500]})
+
+
+def _tunes(peer: str) -> bool:
+    return "tuned" in peer
 
 
 def receive(pipe: Connection, seconds: float) -> dict:
@@ -117,6 +123,7 @@ def measure(names: list[str], layers: int | None, peers: list[str], seconds: flo
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "peers", "trtcompile.frontend.compile"])
     turn = context.Semaphore(len(os.sched_getaffinity(0)))
+    deadline = time.monotonic() + seconds
     workers = []
     for name in reversed(names):  # the slowest to prepare go first
         workload = catalog(layers)[name]
@@ -132,8 +139,10 @@ def measure(names: list[str], layers: int | None, peers: list[str], seconds: flo
                 theirs.close()  # so that a crash shows as the end of the pipe
                 about = {"workload": name, "peer": peer, "calls": group}
                 workers.append((about | {"off_optimum": workload.off_optimum}, ours, process))
-    deadline = time.monotonic() + seconds
-    for row, pipe, process in workers:
+    # A peer that tunes takes its own timings, so it is prepared last, and alone.
+    for row, pipe, process in sorted(workers, key=lambda worker: _tunes(worker[0]["peer"])):
+        if _tunes(row["peer"]):
+            pipe.send("prepare")
         row.update(receive(pipe, deadline - time.monotonic()), rounds=[])
         print(row["workload"], row["peer"], row.get("status", "ready"), file=sys.stderr)
         if "status" in row:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,9 +39,8 @@ class Job:
 
 
 def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
-    compile_ = functools.partial(
-        trtcompile.compile, cache=False, require_full_compilation=True, **options
-    )
+    options = {"cache": False, "require_full_compilation": True} | options
+    compile_ = functools.partial(trtcompile.compile, **options)
     if job.workload.profiles:
         inputs = job.workload.inputs(job.calls[0])
         if one_profile:
@@ -53,6 +53,7 @@ def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
         with job.building():
             fast = compile_(program)
     job.facts["runtime"] = fast.report.runtime
+    job.facts["tuning"] = json.loads(fast.report.to_json())["tuning"]
     job.facts["plan_bytes"] = sum(len(engine.plan) for engine in fast.engines)
     job.facts["weight_bytes"] = sum(weight.nbytes for weight in job.model.parameters())
     return fast
@@ -212,6 +213,8 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "torch-tensorrt": torch_tensorrt,
     "bare": bare,
     "trtcompile": ours,
+    "trtcompile-tuned": functools.partial(ours, tune=True, require_full_compilation=False),
+    "trtcompile-tuned-tensorrt": functools.partial(ours, tune=True),
     "trtcompile-python": functools.partial(ours, runtime="python"),
     "trtcompile-one-profile": functools.partial(ours, one_profile=True),
     "trtcompile-int8": functools.partial(ours, weight_dtype=torch.int8),

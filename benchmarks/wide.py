@@ -13,7 +13,7 @@ from workloads import DEVICE, LLAMAS, Call, FirstOutput, Workload, floats, llama
 
 from trtcompile import StaticCacheLM
 
-PEERS = ("eager", "inductor-best", "trtcompile")
+PEERS = ("eager", "inductor-best", "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt")
 IMAGE = (3, 224, 224)
 #: Shapes at which the ranged workloads are also timed, away from their optimum.
 ODD_BATCH, ODD_LENGTH = 13, 77

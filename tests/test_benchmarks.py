@@ -47,3 +47,10 @@ def test_each_call_of_the_wide_suite_lies_where_it_says(load):
             assert any(all(low <= n <= high for low, n, high in axes) for axes in corners), name
             is_optimum = any(shape == profile["opt_shape"] for profile in workload.profiles)
             assert is_optimum != (label in workload.off_optimum), (name, label)
+
+
+def test_the_traffic_has_hundreds_of_shapes_that_the_buckets_hold(load):
+    traffic = load("traffic")
+    batches, lengths = zip(*(shapes := set(traffic.trace())), strict=True)
+    assert len(shapes) > 250
+    assert (max(batches), max(lengths)) <= (traffic.BUCKETS[0][-1], traffic.BUCKETS[1][-1])

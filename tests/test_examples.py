@@ -2,8 +2,10 @@
 
 import os
 import runpy
+import socket
 import string
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -104,3 +106,34 @@ def test_torch_compile(run):
     torch.compiler.reset()
     assert output.count("from eager") == 6
     assert "fits no profile" in output
+
+
+@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="downloads all-MiniLM-L6-v2")
+def test_embedding_server_batches_concurrent_requests(monkeypatch):
+    import httpx
+    import uvicorn
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(str(EXAMPLES / "embedding_server.py"))
+    example["BATCHES"][:], example["LENGTHS"][:] = [1, 4], [16, 32]  # fewer build sooner
+    source = "sentence-transformers/all-MiniLM-L6-v2"
+    server = uvicorn.Server(uvicorn.Config(example["create_app"](source), log_level="warning"))
+    texts = [f"Tides follow the Moon{', and the Sun' * n}." for n in range(7)]
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(8) as pool:
+        pool.submit(server.run, [listener])
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                sent = [pool.submit(client.post, "/embed", json={"texts": [x]}) for x in texts]
+                replies = [request.result() for request in sent]
+                assert client.post("/embed", json={"texts": 3}).status_code == 422
+                metrics = client.get("/metrics").json()
+        finally:
+            server.should_exit = True
+    batch = transformers.AutoTokenizer.from_pretrained(source)(texts, padding=True)
+    eager = example["Embedder"](transformers.AutoModel.from_pretrained(source))
+    expected = eager(torch.tensor(batch.input_ids), torch.tensor(batch.attention_mask))
+    served = torch.tensor([reply.json()["embeddings"][0] for reply in replies])
+    assert (served - expected).norm(dim=1).max() < (1e-2 if torch.cuda.is_available() else 1e-4)
+    assert 0 < metrics["calls"] <= len(texts) - (not torch.cuda.is_available())
+    assert metrics["stalls"] == 0 and metrics["padding_elements"] > 0

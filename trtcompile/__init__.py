@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trtcompile import runtime as runtime
 from trtcompile.errors import (
     OutOfRangeError,
     ProfileError,
@@ -51,6 +52,7 @@ _LAZY = {
     "compile": "frontend.compile",
     "compile_submodules": "frontend.submodules",
     "converter": "converters.registry",
+    "dynamo": "integrations.torch_tensorrt",
     "load": "runtime.saving",
     "profile": "tools.profiler",
     "refresh": "frontend.dynamo",

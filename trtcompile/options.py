@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from trtcompile.aliases import without_aliases
 from trtcompile.errors import TrtCompileError
 from trtcompile.torch_internals import OpOverload, OpOverloadPacket
 
@@ -87,50 +88,6 @@ class Options:
             )
         if self.verify and self.dryrun:
             raise TrtCompileError("verify needs the engines that dryrun does not build. Drop one.")
-
-
-def pop_inputs(given: dict[str, Any], inputs: Any) -> Any:
-    """`inputs`, or what Torch-TensorRT's other name for it holds among the options."""
-    alias = given.pop("arg_inputs", None)
-    if alias is not None and inputs is not None:
-        raise TrtCompileError("arg_inputs is another name for inputs. Give only one.")
-    return inputs if alias is None else alias
-
-
-def without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts our options in place of Torch-TensorRT's."""
-    options = dict(given)
-    if (enabled := options.pop("enabled_precisions", None)) is not None:
-        precision = _lowest(enabled)
-        if options.get("precision") not in (None, precision):
-            raise _conflict(given, "enabled_precisions", "precision")
-        options["precision"] = precision
-    if (in_python := options.pop("use_python_runtime", None)) is not None:
-        if not isinstance(in_python, bool):
-            raise TrtCompileError(f"Option use_python_runtime must be bool, not {in_python!r}.")
-        runtime = options.get("runtime", "auto")
-        if runtime != "auto" and (runtime == "python") != in_python:
-            raise _conflict(given, "use_python_runtime", "runtime")
-        options["runtime"] = "python" if in_python else runtime
-    return options
-
-
-def _lowest(enabled: Any) -> torch.dtype:
-    dtypes = list(enabled) if _is_instance(enabled, Collection[Any]) else [enabled]
-    lower = [dtype for dtype in dtypes if dtype is not torch.float32]
-    for precision in (torch.float32, torch.float16, torch.bfloat16):
-        if dtypes and all(dtype is precision for dtype in lower):
-            return precision
-    raise TrtCompileError(
-        "enabled_precisions may hold torch.float32 and one of torch.float16 and torch.bfloat16, "
-        f"not {enabled!r}. For 8-bit weights, use weight_dtype=torch.int8."
-    )
-
-
-def _conflict(given: Mapping[str, Any], alias: str, name: str) -> TrtCompileError:
-    return TrtCompileError(
-        f"{alias}={given[alias]!r} contradicts {name}={given[name]!r}. Give only {name}."
-    )
 
 
 _LIMITS = {

@@ -139,7 +139,7 @@ def test_a_saved_model_pads_and_counts(encoder, tmp_path):
     loaded.warmup()
     for shape in [(3, 5), (4, 16), (1, 2)]:
         loaded(*(x.to(DEVICE) for x in request(*shape)))
-    stats = loaded.stats()
+    stats = loaded.serving_stats()
     assert {k: n for k, n in stats["calls_by_bucket"].items() if n} == {"4x16": 2, "1x4": 1}
     assert (stats["calls_by_profile"], stats["stalls"]) == ({"0": 3}, 0)
     assert (stats["input_elements"], stats["padding_elements"]) == (2 * 81, 2 * 51)

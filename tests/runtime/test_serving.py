@@ -41,7 +41,7 @@ def test_only_prepared_shapes_are_served_on_request(runtime, kind):
         check(model, fast, rows(count, runtime))
     with pytest.raises(ProfileError, match="shapes 3x8 have not"):
         fast(rows(3, runtime))
-    stats = fast.stats()
+    stats = fast.serving_stats()
     assert (stats["calls_by_profile"], stats["stalls"]) == ({"small": 1, "large": 5}, 0)
     assert stats["replays"] >= 6 or runtime == "reference"
 
@@ -83,9 +83,9 @@ def test_a_new_shape_delays_only_its_own_call(runtime, kind, monkeypatch):
     may_finish.set()
     thread.join()
     torch.testing.assert_close(results, [model(x)], rtol=0, atol=0)
-    assert fast.stats()["stalls"] == 2
+    assert fast.serving_stats()["stalls"] == 2
     plans = sum(len(engine.plan) for engine in fast.engines)
-    assert fast.stats()["bytes"]["engines"] == 2 * plans * (runtime != "reference")
+    assert fast.serving_stats()["bytes"]["engines"] == 2 * plans * (runtime != "reference")
 
 
 def test_a_shape_seen_once_evicts_no_graph():
@@ -128,7 +128,7 @@ def test_scratch_is_sized_for_the_profiles_in_use(runtime):
     inputs = [ranged((8, 256), ((9, 64, 65536), 256), dtype=torch.float16)]
     fast = compile_model(model, inputs, runtime=runtime, verify=False)
     fast(torch.ones(8, 256, dtype=torch.float16, device=DEVICE))
-    assert 0 < fast.stats()["bytes"]["scratch"] < 50e6
+    assert 0 < fast.serving_stats()["bytes"]["scratch"] < 50e6
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -143,7 +143,7 @@ def test_a_plan_that_can_be_read_again_leaves_the_host(monkeypatch, tmp_path, ex
         module.engines[0].place(module.placement)
     for module in (fast, loaded, other):
         module(x)
-        assert module.stats()["bytes"]["host"] == len(module.engines[0]._artifact.kernels)
+        assert module.serving_stats()["bytes"]["host"] == len(module.engines[0]._artifact.kernels)
         assert module.engines[0].plan == plan
     holder = next(tmp_path.glob("*.data")) if external else path
     copied = copy.deepcopy(loaded)

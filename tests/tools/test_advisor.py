@@ -1,5 +1,6 @@
 """The advisor's profiles cover the traffic, and sit where it is."""
 
+import itertools
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from trtcompile import ProfileAdvisor, ProfileError
+from trtcompile import Input, ProfileAdvisor, ProfileError
 from trtcompile.frontend.declaration import Declaration
 
 
@@ -84,3 +85,40 @@ def test_refuses_calls_that_cannot_share_a_model():
     with pytest.raises(ProfileError, match="max_profiles"):
         advisor.suggest(0)
     assert advisor.suggest()[1]["a"] == 1
+
+
+def test_buckets_for_text_traffic_waste_what_they_say():
+    draw, advisor = random.Random(0), ProfileAdvisor()
+    lengths = (min(max(int(draw.lognormvariate(3, 0.7)), 4), 96) for _ in range(40))
+    calls = [(torch.randn(draw.choice([1, 1, 2, 3, 4]), length),) * 2 for length in lengths]
+    for x, y in calls:
+        advisor.record(x, y, 2)
+    inputs, _, waste = advisor.suggest_buckets(6)
+    fast = compile_model(lambda x, y, n: x * y * n, inputs, verify=False)
+    for call in on_device(calls):
+        assert_close(fast(*call, 2), call[0] * call[1] * 2)
+    stats = fast.serving_stats()
+    assert len(fast.engines[0].spec.fixed) <= 6 and inputs[0] == inputs[1]
+    padding = stats["padding_elements"]
+    assert waste == pytest.approx(padding / (padding + stats["input_elements"]))
+    assert advisor.suggest_buckets(16)[2] < waste < advisor.suggest_buckets(2)[2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_other_buckets_of_one_axis_waste_less(seed):
+    sizes, advisor = random.Random(seed).choices(range(8, 80, 8), k=30), ProfileAdvisor()
+    for size in sizes:
+        advisor.record(torch.empty(size, 3))
+
+    def waste(buckets):
+        return 1 - sum(sizes) / sum(min(n for n in buckets if n >= size) for size in sizes)
+
+    best = min(waste((*pair, max(sizes))) for pair in itertools.combinations(set(sizes), 2))
+    assert advisor.suggest_buckets(3)[2] == pytest.approx(best)
+
+
+def test_traffic_of_one_shape_needs_no_buckets():
+    (advisor := ProfileAdvisor()).record(torch.empty(2, 3), torch.empty(()))
+    assert advisor.suggest_buckets() == ([Input((2, 3)), Input(())], {}, 0)
+    with pytest.raises(ProfileError, match=r"in 1\.\.64, not 100"):
+        advisor.suggest_buckets(100)

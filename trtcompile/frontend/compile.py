@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from trtcompile import aliases
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.variants import Part, joined
 from trtcompile.compiler.job import Job
@@ -24,8 +25,9 @@ from trtcompile.frontend.export import Untraceable, export
 from trtcompile.frontend.original import Original
 from trtcompile.frontend.pieces import Piece, Tracer
 from trtcompile.frontend.recording import declared, outermost, record
+from trtcompile.frontend.stand_in import plain_attributes
 from trtcompile.graph import facts, kinds, origins
-from trtcompile.options import Options, pop_inputs
+from trtcompile.options import Options
 from trtcompile.profiles.region import Region
 from trtcompile.runtime.isolation import prepare_worker
 from trtcompile.runtime.module import CompiledModule
@@ -33,6 +35,7 @@ from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
 from trtcompile.torch_internals import (
     autocast_disabled,
+    pytree,
     resetting_mode_flags,
     tracing_alone,
 )
@@ -57,6 +60,11 @@ def compile(
     `inputs` and `kwarg_inputs` mirror a call of the model, with an `Input` or an example tensor
     for each tensor. An `ExportedProgram` needs neither if its dynamic axes are bounded.
     """
+    if aliases.pop_is_lazy(options):
+        declared = aliases.pop_inputs(options, inputs), kwarg_inputs
+        declared = pytree.tree_map_only(torch.Tensor, lambda _: None, declared)
+        options |= dict(zip(("inputs", "kwarg_inputs"), declared, strict=True))
+        return torch.compile(model, backend="trtcompile", options=options)  # type: ignore
     return compile_with(Choices(), model, inputs, kwarg_inputs=kwarg_inputs, **options)
 
 
@@ -70,8 +78,7 @@ def compile_with(
     **options: Any,
 ) -> CompiledModule:
     """`compile`, with these forms in place of the default ones."""
-    args, kwargs = normalize(pop_inputs(options, inputs), kwarg_inputs)
-    settings = Options.parse(options)
+    args, kwargs = normalize(aliases.pop_inputs(options, inputs), kwarg_inputs)
     model, strict = as_model(model), True
     if isinstance(model, ExportedProgram):
         declaration, strict = exported.declaration_for(model, args, kwargs)
@@ -80,8 +87,11 @@ def compile_with(
         declaration = Declaration.for_module(model, args, kwargs)
         examples = (leaf for _, leaf in declaration.variables)
         tensors = list(itertools.chain(model.parameters(), model.buffers(), examples))
-    placement = Placement(_device(tensors), settings)
+    aliases.drop_device(options, device := _device(tensors))
+    placement = Placement(device, settings := Options.parse(options))
     compiled = compile_declared(model, declaration, placement, choices, strict)
+    if isinstance(model, nn.Module):
+        compiled.stand_in_for(plain_attributes(model))
     if settings.dryrun:
         log.warning("%s", compiled.report)  # the lowest level that shows by default
     elif not compiled.engines:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -17,6 +17,8 @@ from trtcompile.torch_internals import dynamo_contexts, pytree
 #: What `torch.compile` returned is listed under its Dynamo context, which no other object shares.
 PINS: ContextVar[Mapping[Any, int]] = ContextVar("trtcompile_pins", default=MappingProxyType({}))
 
+Model = TypeVar("Model", bound=Callable[..., Any])
+
 
 class Profiled(nn.Module):
     """A module that `optimization_profile` can pin."""
@@ -25,20 +27,21 @@ class Profiled(nn.Module):
 
 
 @contextmanager
-def optimization_profile(module: Callable[..., Any], which: int | str) -> Iterator[None]:
+def optimization_profile(module: Model, which: int | str | None) -> Iterator[Model]:
     """Runs the compiled parts of `module` on one profile: a name, an index, or "auto".
 
-    The pin holds for this thread or task alone, and ends with the block.
+    The pin holds for this thread or task alone, and ends with the block. `None` pins nothing.
     """
-    pins = {key: table.index(which) for key, table in _pinnable(module)}
-    if not pins:
+    tables = list(_pinnable(module))
+    pins = {key: table.index(which) for key, table in tables if which is not None}
+    if not tables:
         raise ProfileError(
             f"This {type(module).__name__} holds nothing compiled by trtcompile. "
             "Pass what compile() returned, or a module that contains it."
         )
     token = PINS.set({**PINS.get(), **pins})
     try:
-        yield
+        yield module
     finally:
         PINS.reset(token)
 

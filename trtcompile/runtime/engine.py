@@ -133,6 +133,10 @@ class Engine(Profiled):
     def auto_select_profiles(self, enabled: bool) -> None:
         self._pin = AUTO if enabled else self.active_profile_index
 
+    # Torch-TensorRT's names. A module would take an assignment to them in silence.
+    _auto_select_profiles = auto_select_profiles
+    _active_profile_index = property(lambda self: self.active_profile_index, set_active_profile)
+
     @property
     def nvtx_verbosity(self) -> Verbosity:
         """How much TensorRT tells Nsight Systems, up to the `profiling_verbosity` of the build."""

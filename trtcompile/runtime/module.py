@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class CompiledModule(Profiled):
     """Is called like the original model, and holds the buffers that calls change."""
 
     placement: Placement
+    #: Torch-TensorRT's scripts call `module()` on what they load.
+    was_loaded = False
 
     def __init__(self, artifact: Artifact, placement: Placement) -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class CompiledModule(Profiled):
             for name, value in artifact.state.items()
         }
         self._place(placement)
+        self._borrowed: dict[str, Any] = {"dtype": _float_type(artifact)}
         self.register_load_state_dict_pre_hook(_refuse_weights)
         self.eval()
 
@@ -102,7 +105,7 @@ class CompiledModule(Profiled):
         finally:
             PINS.reset(token)
 
-    def stats(self) -> dict[str, Any]:
+    def serving_stats(self) -> dict[str, Any]:
         """Counters for a server's metrics, and the bytes that the model holds."""
         memory = collections.Counter({"engines": 0, "scratch": self.placement.scratch_bytes})
         for engine in self._engines:
@@ -113,6 +116,24 @@ class CompiledModule(Profiled):
         memory["tensors"] = sum(x.nbytes for x in (*constants, *self._buffers_now().values()))
         kinds = ("engines", "scratch", "tensors", "host")
         return self._dispatcher.counters() | {"bytes": {kind: memory[kind] for kind in kinds}}
+
+    def stand_in_for(self, attributes: Mapping[str, Any]) -> None:
+        """Answers with these where it has no attribute, buffer or part of that name."""
+        self._borrowed |= attributes
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if (borrowed := vars(self).get("_borrowed")) is None:
+                raise
+            if name == "device":
+                return self.placement.device
+            if name == "module" and self.was_loaded:
+                return lambda: self
+            if name not in borrowed:
+                raise
+            return borrowed[name]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | dict.fromkeys(("_dispatcher", "run_flat", "route"))
@@ -183,6 +204,12 @@ class CompiledModule(Profiled):
             for owner, name in self._state.values():
                 owner[name] = owner[name].to(moved.device)
         return self
+
+
+def _float_type(artifact: Artifact) -> torch.dtype:
+    outputs = [x for engine in artifact.engines for x in engine.spec.outputs]
+    types = [x.dtype for x in artifact.table.inputs] + [x.dtype for x in outputs]
+    return next((x for x in types if x and x.is_floating_point), torch.float32)
 
 
 def _refuse_weights(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

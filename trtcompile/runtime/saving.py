@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
+from trtcompile.aliases import check_save_options, without_aliases
 from trtcompile.artifact.format import container, document, files
 from trtcompile.errors import TensorRTError, TrtCompileError
-from trtcompile.options import RUNTIME_OPTIONS, Options, without_aliases
+from trtcompile.options import RUNTIME_OPTIONS, Options
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.selection import VARIABLE, Library, selection
 
 
-def save(module: CompiledModule, path: str | os.PathLike, *, external_data: bool = False) -> None:
+def save(
+    module: CompiledModule, path: str | os.PathLike, *, external_data: bool = False, **aliases: Any
+) -> None:
     """Writes a compiled model, with its buffers as they are now and the kernels compiled so far.
 
     With `external_data`, the engines and tensors go into a second file in the same folder.
@@ -26,6 +29,7 @@ def save(module: CompiledModule, path: str | os.PathLike, *, external_data: bool
             "save() takes what trtcompile.compile() or trtcompile.load() returned, "
             f"not a {type(module).__name__}."
         )
+    check_save_options(aliases)
     artifact = module.artifact
     if artifact.options.dryrun:
         raise TrtCompileError("A dry run has no engines to save. Compile without dryrun.")
@@ -67,6 +71,7 @@ def load(
         )
         placement = Placement(device, dataclasses.replace(artifact.options, **options))
         module = CompiledModule(artifact, placement)
+        module.was_loaded = True
     if placement.runtime != "reference":
         _deserialize(module, path)
     return module

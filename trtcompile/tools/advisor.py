@@ -3,6 +3,7 @@
 import collections
 import math
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 
 from trtcompile.errors import ProfileError
 from trtcompile.profiles.input import Input
+from trtcompile.profiles.points import MAX_BUCKETS
+from trtcompile.tools.bucket_search import best_buckets, padded
 from trtcompile.torch_internals import pytree
 
 #: Groups of calls get a profile each only if their typical sizes differ by this factor.
@@ -52,31 +55,78 @@ class ProfileAdvisor:
         """
         if type(max_profiles) is not int or max_profiles < 1:
             raise ProfileError(f"max_profiles must be an int of 1 or more, not {max_profiles!r}.")
+        sizes, counts = self._traffic()
+        # Speed follows the ratio of sizes. Tied axes count once.
+        points = np.log(np.unique(sizes, axis=1) + 0.5) if sizes.size else sizes
+        groups = sorted(_cluster(points, counts, max_profiles), key=lambda g: -counts[g].sum())
+        boxes = [_box(sizes[group], points[group], counts[group]) for group in groups]
+
+        def declare(dtype: torch.dtype, axes: slice) -> Input:
+            profiles = [{key: shape[axes].tolist() for key, shape in x.items()} for x in boxes]
+            return Input(profiles=profiles, dtype=dtype)
+
+        return self._call(declare)
+
+    def suggest_buckets(
+        self, max_buckets: int = 16, pad_value: float = 0
+    ) -> tuple[list[Any], dict[str, Any], float]:
+        """The `inputs` and `kwarg_inputs` for `compile`, with one range and buckets in it.
+
+        The third result is the share of the padded inputs' elements that are padding.
+        """
+        if type(max_buckets) is not int or not 1 <= max_buckets <= MAX_BUCKETS:
+            raise ProfileError(
+                f"max_buckets must be an int in 1..{MAX_BUCKETS}, not {max_buckets!r}."
+            )
+        sizes, counts = self._traffic()
+        varying = np.flatnonzero(sizes.min(0) < sizes.max(0))
+        # Axes that were always equal get the same buckets, and count once.
+        distinct, tied = np.unique(sizes[:, varying], axis=1, return_inverse=True)
+
+        def elements(columns: np.ndarray) -> float:
+            every = sizes.astype(float)
+            every[:, varying] = columns[:, tied]
+            return sum(counts @ every[:, axes].prod(1) for axes in self._axes() if axes)
+
+        ladders = best_buckets(distinct, counts, max_buckets, elements)
+        by_axis = {int(axis): ladders[index] for axis, index in zip(varying, tied, strict=True)}
+        box = _box(sizes, np.log(distinct + 0.5), counts)
+
+        def declare(dtype: torch.dtype, axes: slice) -> Input:
+            own = {i - axes.start: x for i, x in by_axis.items() if axes.start <= i < axes.stop}
+            shapes = {key: shape[axes].tolist() for key, shape in box.items()}
+            return Input(**shapes, dtype=dtype, buckets=own, pad_value=pad_value)
+
+        total = elements(padded(distinct, ladders))
+        return *self._call(declare), float(1 - elements(distinct) / total) if total else 0.0
+
+    def _traffic(self) -> tuple[np.ndarray, np.ndarray]:
+        """A row of sizes for each distinct call, and how often it was made."""
         with self._lock:
             if self._structure is None:
                 raise ProfileError("No call has been recorded. Pass each one to record() first.")
             calls, times = zip(*sorted(self._counts.items()), strict=True)
-        sizes, counts = np.array(calls, dtype=np.int64), np.array(times)
-        # Speed follows the ratio of sizes. Tied axes count once.
-        points = np.log(np.unique(sizes, axis=1) + 0.5) if sizes.size else sizes
-        groups = sorted(_cluster(points, counts, max_profiles), key=lambda g: -counts[g].sum())
-        boxes = [
-            {
-                "min_shape": sizes[group].min(0),
-                "opt_shape": sizes[group][_typical(points[group], counts[group])],
-                "max_shape": sizes[group].max(0),
-            }
-            for group in groups
-        ]
-        leaves, end = [], 0
-        for kind, detail in self._kinds:
-            if isinstance(kind, torch.dtype):
-                start, end = end, end + detail
-                profiles = [{k: v[start:end].tolist() for k, v in box.items()} for box in boxes]
-                detail = Input(profiles=profiles, dtype=kind)
-            leaves.append(detail)
+        return np.array(calls, dtype=np.int64), np.array(times)
+
+    def _axes(self) -> Iterator[slice | None]:
+        """For each leaf that is a tensor, its columns in the traffic."""
+        end = 0
+        for kind, rank in self._kinds:
+            yield slice(end, end := end + rank) if isinstance(kind, torch.dtype) else None
+
+    def _call(
+        self, declare: Callable[[torch.dtype, slice], Input]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        assert self._structure is not None
+        pairs = zip(self._kinds, self._axes(), strict=True)
+        leaves = [declare(kind, axes) if axes else value for (kind, value), axes in pairs]
         call = self._structure.unflatten(leaves)
         return call["args"], call["kwargs"]
+
+
+def _box(sizes: np.ndarray, points: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+    typical = sizes[_typical(points, counts)]
+    return {"min_shape": sizes.min(0), "opt_shape": typical, "max_shape": sizes.max(0)}
 
 
 def _cluster(points: np.ndarray, counts: np.ndarray, limit: int) -> list[np.ndarray]:

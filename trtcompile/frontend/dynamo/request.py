@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trtcompile.aliases import pop_inputs
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.declaration import Declaration, normalize
-from trtcompile.options import Options, pop_inputs
+from trtcompile.options import Options
 from trtcompile.profiles.input import Input
 from trtcompile.profiles.pinning import PINS
 from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
