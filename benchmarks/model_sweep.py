@@ -1,6 +1,7 @@
 """Compiles each architecture of `zoo.py` in float16 with two profiles, and runs it on a GPU.
 
-Results are added to the JSON file one at a time, and a model that is there already is skipped.
+Results are added to the JSON file one at a time, each with its commit. A model that is there is
+skipped, unless it failed and `--retry` is given, or it was only partitioned and is to be built.
 """
 
 import argparse
@@ -108,7 +109,7 @@ def attempt(name: str, dryrun: bool) -> dict[str, Any]:
     model = model.to(DEVICE, torch.float16).eval()
     # Without a GPU, checking only computes the results that a saved file would carry.
     options = {"dryrun": dryrun, "cache": False} | ({} if runs else {"verify": False})
-    start = time.perf_counter()
+    start = time.process_time()
     try:
         fast = trtcompile.compile(model, kwarg_inputs=declared(inputs), **options)
     except Exception as failure:
@@ -117,7 +118,7 @@ def attempt(name: str, dryrun: bool) -> dict[str, Any]:
         "engines": len(fast.report.engines),
         "in_pytorch": {each.op: each.reason for each in fast.report.fallbacks},
         "repairs": len(fast.report.repairs),
-        "seconds": round(time.perf_counter() - start, 1),
+        "cpu_seconds": round(time.process_time() - start, 1),
     }
     return row | compare(fast, model, inputs) if runs else row
 
@@ -128,30 +129,33 @@ def passes(row: dict[str, Any]) -> bool:
     return bool(row.get("engines")) and not left & HEAVY
 
 
-def conditions(dryrun: bool) -> dict[str, Any]:
-    describe = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
+def conditions() -> dict[str, Any]:
     gpu = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "no GPU"
     return {
-        "commit": subprocess.run(describe, capture_output=True, text=True).stdout.strip(),
         "machine": f"{platform.system()} {platform.machine()}, {gpu}",
         "target": str(Target.for_building(DEVICE, ())),
         "versions": {module.__name__: module.__version__ for module in (torch, timm, transformers)},
-        "built": not dryrun,
     }
 
 
-def sweep(path: Path, names: list[str], dryrun: bool) -> None:
-    now = conditions(dryrun)
+def sweep(path: Path, names: list[str], dryrun: bool, retry: bool) -> None:
+    describe = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(describe, capture_output=True, text=True).stdout.strip()
+    now = conditions()
     results = json.loads(path.read_text()) if path.exists() else now | {"models": {}}
     if changed := [key for key in now if results[key] != now[key]]:
         raise SystemExit(f"{path} was measured with another {changed[0]}. Name a new file.")
 
+    path.parent.mkdir(exist_ok=True)
+
     def record(name: str, row: dict[str, Any]) -> None:
-        results["models"][name] = {"library": architectures()[name].library} | row
+        how = {"library": architectures()[name].library, "commit": commit, "built": not dryrun}
+        results["models"][name] = how | row
         path.write_text(json.dumps(results, indent=1) + "\n")
 
     for name in names:
-        if name not in results["models"]:
+        old = results["models"].get(name)
+        if not old or (retry and not passes(old)) or not (dryrun or old["built"]):
             record(name, {"failure": "The process ended."})  # stands if it does
             record(name, row := attempt(name, dryrun))
             print(name, "passes" if passes(row) else "FAILS", row, flush=True)
@@ -195,6 +199,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=RESULTS)
     parser.add_argument("--dryrun", action="store_true", help="partition, and build no engine")
     parser.add_argument("--table", action="store_true", help="only write the table in the docs")
+    parser.add_argument("--retry", action="store_true", help="try those again that failed")
     arguments = parser.parse_args()
     if arguments.table:
         before, _, rest = PAGE.read_text().partition(START)
@@ -203,7 +208,8 @@ def main() -> None:
         return
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    sweep(arguments.json, arguments.names or list(architectures()), arguments.dryrun)
+    names = arguments.names or list(architectures())
+    sweep(arguments.json, names, arguments.dryrun, arguments.retry)
 
 
 if __name__ == "__main__":
