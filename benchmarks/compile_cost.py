@@ -8,20 +8,29 @@ import time
 from pathlib import Path
 
 import torch
+from torch.export import ExportedProgram
 from workloads import LLAMAS, WORKLOADS, FirstOutput, llama
 
 import trtcompile
 
 
-def own_seconds(layers: int) -> float:
-    """All but export and TensorRT's builder: a dry run of an exported program, at its best."""
+def exported_llama(layers: int) -> ExportedProgram:
     model = FirstOutput(llama(**LLAMAS["135m"] | {"layers": layers}), use_cache=False).half().eval()
-    program = torch.export.export(model, (torch.ones(1, 16, dtype=torch.int64),))
+    return torch.export.export(model, (torch.ones(1, 16, dtype=torch.int64),))
+
+
+def exported_chain(layers: int) -> ExportedProgram:
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(layers))).half()
+    return torch.export.export(model, (torch.ones(4, 16).half(),))
+
+
+def own_seconds(program: ExportedProgram) -> float:
+    """All but export and TensorRT's builder: the CPU time of a dry run, at its best."""
     times = []
     for _ in range(2):
-        start = time.perf_counter()
+        start = time.process_time()
         trtcompile.compile(program, dryrun=True)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return min(times)
 
 
@@ -57,10 +66,12 @@ def main() -> None:
     logging.getLogger("trtcompile.frontend.compile").setLevel(logging.ERROR)  # dry runs' reports
     if torch.cuda.is_available():
         print(f"Peak added host memory at the 1B size: {added_memory():.2f} times the weights")
-    shallow, deep = own_seconds(3), own_seconds(30)
-    print(
-        f"Own stages: 3 layers {shallow:.2f} s, 30 layers {deep:.2f} s, {deep / shallow:.1f} times"
-    )
+    for name, export, few in (("Llama", exported_llama, 3), ("Linear", exported_chain, 200)):
+        shallow, deep = own_seconds(export(few)), own_seconds(export(10 * few))
+        print(
+            f"Own stages, {name}: {few} layers {shallow:.2f} s, {10 * few} layers {deep:.2f} s, "
+            f"{deep / shallow:.1f} times"
+        )
 
 
 if __name__ == "__main__":

@@ -92,6 +92,8 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
 
 def storage_id(x: torch.Tensor) -> int:
     """Equal for tensors that share memory, fake ones included."""
+    while torch._C._functorch.is_batchedtensor(x):  # as traced inside `vmap`
+        x = torch._C._functorch.get_unwrapped(x)
     return x.untyped_storage()._cdata
 
 
@@ -117,6 +119,17 @@ def with_graph(program: Any, graph: fx.Graph) -> Any:
     result._graph_module = fx.GraphModule(program.graph_module, graph)
     result._graph_module.meta.update(program.graph_module.meta)
     return result
+
+
+def without_effect_tokens(program: Any) -> Any:
+    """A second trace orders the ops with effects by tokens, which are inputs and outputs too."""
+    from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
+    if not program.graph_signature.input_tokens:
+        return program
+    result = with_graph(program, copy.deepcopy(program.graph))
+    result._graph_signature = copy.deepcopy(program.graph_signature)
+    return _remove_effect_tokens(result)
 
 
 def with_constants_as_buffers(program: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a user sees of a build: its report, its errors, its progress and its dump."""
 
+import cProfile
 import inspect
 import json
 import logging
@@ -134,3 +135,17 @@ def test_the_names_of_torch_tensorrt():
     ]:
         with pytest.raises(TrtCompileError, match=message):
             trtcompile.compile(nn.ReLU(), [X], **options)
+
+
+def test_each_further_layer_costs_the_same_number_of_calls():
+    x = torch.ones(4, 16, device=DEVICE).half()
+
+    def calls(layers):
+        model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(layers)))
+        program = torch.export.export(model.to(DEVICE).half(), (x,))
+        with cProfile.Profile() as profile:
+            compile_model(program, engines=0, dryrun=True)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    _, few, more, most = map(calls, (2, 2, 22, 42))
+    assert most - more < 1.02 * (more - few)

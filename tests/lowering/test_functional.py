@@ -34,3 +34,16 @@ def test_both_ways_match_eager(monkeypatch, retrace):
     )
     check(Mutating(), (torch.randn(3, 4),), (torch.randn(3, 4),))
     assert len(retraced) == retrace
+
+
+def test_an_op_with_effects_outlasts_a_second_trace(capfd):
+    def model(x):
+        y = x.sin()
+        y[0].zero_()
+        torch.ops.aten._print("passing")
+        return y.cos()
+
+    fast = check(model, (torch.randn(3, 4),), engines=None, fallbacks=None)
+    assert (
+        fast.report.fallback_ops == ["aten._print.default"] and "passing" in capfd.readouterr().out
+    )

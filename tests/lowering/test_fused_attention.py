@@ -134,3 +134,10 @@ def test_flex_attention_with_blocks_groups_and_captured_tensors():
         return flex_attention(q, k, v, score, blocks, enable_gqa=True)
 
     check(attend, (heads(6, 4), heads(6), heads(6), torch.randn(2, 6)))
+
+
+def test_flex_attention_at_varying_lengths():
+    def attend(x):
+        return flex_attention(x, x.cos(), x.sin(), lambda s, b, h, i, j: s + (j - i) / (h + 1))
+
+    check(attend, (heads(3),), (heads(9),), inputs=[ranged((2, 2, (2, 5, 9), 16))])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend import state
@@ -27,6 +28,7 @@ from trtcompile.torch_internals import (
     schema,
     with_constants_as_buffers,
     with_graph,
+    without_effect_tokens,
 )
 
 
@@ -84,19 +86,40 @@ def _without_idle_dropout(program: ExportedProgram) -> ExportedProgram:
     return with_graph(program, graph)
 
 
-def _unlift(program: ExportedProgram) -> fx.Graph:
-    module = program.module(check_guards=False)
-    graph = fx.Graph()
+def _with_attributes(program: ExportedProgram) -> tuple[fx.Graph, dict[str, Any]]:
+    """The graph of `program.module()`, which takes time quadratic in the layers, and its state."""
+    graph, signature = fx.Graph(), program.graph_signature
     copies: dict[fx.Node, Any] = {}
-    results = pytree.tree_leaves(graph.graph_copy(module.graph, copies))
-    graph.output(results)
+    attributes, inputs = {}, {}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            copies[node] = inputs[node.name] = graph.node_copy(node)
+        else:
+            copies[node] = attributes[spec.target] = graph.create_node("get_attr", str(spec.target))
+            copies[node].meta.update(node.meta)
+    results = pytree.tree_leaves(graph.graph_copy(program.graph, copies))
+    returned, written = [], {}
+    for result, output in zip(results, signature.output_specs, strict=True):
+        if output.kind.name.endswith("_MUTATION"):
+            owner = attributes.get(output.target) or inputs[output.target]
+            written[result] = graph.call_function(kinds.aten.copy_.default, (owner, result))
+        else:
+            returned.append(result)
+    graph.output([written.get(result, result) for result in returned])
+    return graph, {**program.constants, **program.state_dict}
+
+
+def _unlift(program: ExportedProgram) -> fx.Graph:
+    graph, held = _with_attributes(without_effect_tokens(program))
     for node, value in zip(graph.find_nodes(op="placeholder"), user_inputs(program), strict=True):
         if not isinstance(value, torch.Tensor | torch.SymInt):
             editing.substitute(node, value)
             graph.erase_node(node)
     mode = detect_fake_mode([n.meta.get("val") for n in program.graph.nodes])
     for node in graph.find_nodes(op="get_attr"):
-        value = operator.attrgetter(str(node.target))(module)
+        name = str(node.target)
+        value = held[name] if name in held else operator.attrgetter(name)(program.graph_module)
         if isinstance(value, torch.Tensor):
             facts.constant[node] = value.detach()
             node.meta["val"] = mode.from_tensor(value.detach(), static_shapes=True)  # type: ignore[union-attr]

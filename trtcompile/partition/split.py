@@ -100,20 +100,21 @@ def split(
 def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -> list[Stage]:
     """Puts each call in the earliest stage of its kind. The kinds alternate, PyTorch's first."""
     level: dict[fx.Node, int] = {}
-    last_effect = last_check = 0
+    last_effect = last_check = latest = 0
     for node in facts.calls(graph):
         earliest = max((level.get(source, 0) for source in node.all_input_nodes), default=0)
         if node.target is operator.getitem and node.args[0] in level:
             level[node] = earliest
             continue
         if is_write_back(node):  # after every read of the old value
-            earliest = max(level.values(), default=0)
+            earliest = latest
         if node.target is update_cache or (node in in_torch and takes_index(node)):
             earliest = max(earliest, last_check)
         ordered = node in in_torch and kinds.has_effects(node)
         earliest = max(earliest, last_effect) if ordered else earliest
         is_right_kind = _is_engine_level(earliest) == (node not in in_torch)
         level[node] = earliest if is_right_kind else earliest + 1
+        latest = max(latest, level[node])
         last_effect = level[node] if ordered else last_effect
         last_check = level[node] if node.target is check_index else last_check
     calls = collections.defaultdict(list)
