@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import re
 import warnings
 from pathlib import Path
@@ -14,7 +15,10 @@ from trtcompile.converters.registry import CONVERTERS
 from trtcompile.options import Options
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^(?P<gpu><!-- gpu -->\n)?```python\n(?P<code>.*?)^```", re.M | re.S)
+BLOCK = re.compile(
+    r"^(<!-- (?P<needs>gpu|download) -->\n)?```python\n(?P<code>.*?)^```", re.M | re.S
+)
+AVAILABLE = {"gpu": torch.cuda.is_available(), "download": not os.environ.get("HF_HUB_OFFLINE")}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -43,7 +47,7 @@ def test_the_blocks_of_a_page_run(page):
         for block in blocks:
             padding = "\n" * text.count("\n", 0, block.start("code"))  # for the page's line numbers
             code = compile(padding + block["code"], str(page), "exec")
-            if torch.cuda.is_available() or not block["gpu"]:
+            if AVAILABLE.get(block["needs"], True):
                 exec(code, namespace)
 
 

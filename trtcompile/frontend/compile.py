@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -30,6 +30,7 @@ from trtcompile.graph import facts, kinds, origins
 from trtcompile.options import Options
 from trtcompile.profiles.region import Region
 from trtcompile.runtime.isolation import prepare_worker
+from trtcompile.runtime.method import CompiledMethod
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.target.target import Target
@@ -65,7 +66,10 @@ def compile(
         declared = pytree.tree_map_only(torch.Tensor, lambda _: None, declared)
         options |= dict(zip(("inputs", "kwarg_inputs"), declared, strict=True))
         return torch.compile(model, backend="trtcompile", options=options)  # type: ignore
-    return compile_with(Choices(), model, inputs, kwarg_inputs=kwarg_inputs, **options)
+    compiled = compile_with(Choices(), model, inputs, kwarg_inputs=kwarg_inputs, **options)
+    if isinstance(getattr(model, "__self__", None), nn.Module):
+        return cast(CompiledModule, CompiledMethod(compiled))
+    return compiled
 
 
 def compile_with(

@@ -47,6 +47,8 @@ def optimization_profile(module: Model, which: int | str | None) -> Iterator[Mod
 
 
 def _pinnable(root: Any) -> Iterator[tuple[Any, ProfileTable]]:
+    if isinstance(owner := getattr(root, "__self__", None), Profiled):  # a compiled method
+        root = owner
     for part in root.modules() if isinstance(root, nn.Module) else [root]:
         if isinstance(part, Profiled):
             yield part, part.profile_table

@@ -24,6 +24,7 @@ def save(
     With `external_data`, the engines and tensors go into a second file in the same folder.
     Whatever happens meanwhile, `path` holds either the old model or the new one.
     """
+    module = getattr(module, "__self__", module)  # a compiled method
     if not isinstance(module, CompiledModule):
         raise TrtCompileError(
             "save() takes what trtcompile.compile() or trtcompile.load() returned, "

@@ -41,6 +41,7 @@ def profile(
 def measure(
     module: CompiledModule, inputs: Any, kwarg_inputs: Any, which: int | str, runs: int
 ) -> list[Measurement]:
+    module = getattr(module, "__self__", module)  # a compiled method
     if not isinstance(module, CompiledModule):
         raise TrtCompileError(
             "profile() takes what trtcompile.compile() or trtcompile.load() returned, "
