@@ -15,9 +15,7 @@ from trtcompile.converters.registry import CONVERTERS
 from trtcompile.options import Options
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(
-    r"^(<!-- (?P<needs>gpu|download) -->\n)?```python\n(?P<code>.*?)^```", re.M | re.S
-)
+BLOCK = re.compile(r"^(<!-- (?P<needs>\w+) -->\n)?```python\n(?P<code>.*?)^```", re.M | re.S)
 AVAILABLE = {"gpu": torch.cuda.is_available(), "download": not os.environ.get("HF_HUB_OFFLINE")}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

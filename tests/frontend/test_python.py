@@ -97,6 +97,26 @@ def test_a_customary_keyword_is_accepted_only_if_it_changes_nothing():
             fast(x, **keyword)
 
 
+def test_any_value_will_do_for_a_parameter_that_nothing_reads():
+    def negating(forward):
+        @functools.wraps(forward)
+        def wrapper(self, x, **kwargs):
+            return forward(self, -x if kwargs.get("negate") else x, **kwargs)
+
+        return wrapper
+
+    class Model(nn.Module):
+        @negating
+        def forward(self, x, generator=None, negate=None, shift=None):
+            return x.sin() + (shift if torch.is_tensor(shift) else 0)
+
+    fast, x = compile_model(Model(), [ROWS]), randn(2, 4)
+    assert_close(fast(x, generator=torch.Generator()), Model()(x))
+    for keyword in ({"negate": True}, {"shift": x}):
+        with pytest.raises(TrtCompileError, match="as well"):
+            fast(x, **keyword)
+
+
 class Coder(nn.Module):
     def __init__(self):
         super().__init__()

@@ -31,6 +31,8 @@ class Signature:
     takes_any: bool = False
     #: The parameters whose defaults are not in `defaults`.
     others: tuple[str, ...] = ()
+    #: The parameters that the model never reads, for which any value will do.
+    unread: tuple[str, ...] = ()
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The leaves that are not constants."""
@@ -51,8 +53,12 @@ class Signature:
                     f"Argument {name!r} is not nested as it was at compile time: {error}"
                 ) from None
         for name, value in given.items():
-            default = self._default(name)
-            if not _same(value, default) and not _same(value, self.neutral.get(name, default)):
+            default = value if name in self.unread else self._default(name)
+            if (
+                value is not default
+                and not _same(value, default)
+                and not _same(value, self.neutral.get(name, default))
+            ):
                 raise self._mismatch(f"got {name!r} as well")
         for index, constant in self.constants.items():
             name, leaf = leaves[index]

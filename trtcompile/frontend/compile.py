@@ -135,9 +135,10 @@ def compile_declared(
                 error.args = (f"{error}{_traceable_parts(eager, whole)}",)
             raise
         _warn_if_training(pieces[0].graph)
-        neutral = _try_original(eager, pieces) if eager else {}
+        neutral, unread = _try_original(eager, pieces) if eager else ({}, ())
 
-    signature, parts = declaration.signature(pieces[0].output, neutral), []
+    signature = dataclasses.replace(declaration.signature(pieces[0].output, neutral), unread=unread)
+    parts = []
     for index, (graph, region, _, _, reason) in enumerate(pieces):
         given = zip(graph.find_nodes(op="placeholder"), declaration.variables, strict=True)
         examples = {node.name: x for node, (_, x) in given if isinstance(x, torch.Tensor)}
@@ -168,7 +169,7 @@ def _device(values: Sequence[Any]) -> torch.device:
     return next(iter(accelerators or devices), default)
 
 
-def _try_original(eager: Original, pieces: Sequence[Piece]) -> dict[str, Any]:
+def _try_original(eager: Original, pieces: Sequence[Piece]) -> tuple[dict[str, Any], Any]:
     """Warns of state that the traces lack, and returns the keywords that change nothing."""
     nodes = [node for piece in pieces for node in piece.graph.nodes]
     state = [str(node.target) for node in nodes if facts.is_state(node)]
@@ -185,7 +186,8 @@ def _try_original(eager: Original, pieces: Sequence[Piece]) -> dict[str, Any]:
             TrtCompileWarning,
             stacklevel=6,
         )
-    return eager.neutral_keywords(pieces[0].region, state)
+    region = pieces[0].region
+    return eager.neutral_keywords(region, state), eager.unread_parameters(region, state)
 
 
 def _traceable_parts(eager: Original, whole: Region) -> str:

@@ -1,6 +1,7 @@
 """Runs the user's model and leaves it unchanged, to learn what a trace does not show."""
 
 import dataclasses
+import dis
 import inspect
 import operator
 from collections.abc import Collection, Iterator, Sequence
@@ -65,6 +66,26 @@ class Original:
         if agrees(candidates):
             return candidates
         return {name: value for name, value in candidates.items() if agrees({name: value})}
+
+    def unread_parameters(self, region: Region, changing: Sequence[str]) -> tuple[str, ...]:
+        """The optional ones that `forward` never mentions, and that no decorator or hook reads."""
+        declared, forward = self.declaration, self.model.forward
+        if (code := getattr(inspect.unwrap(forward), "__code__", None)) is None:
+            return ()
+        mentioned = pytree.tree_leaves([x.argval for x in dis.get_instructions(code)])
+        names = [
+            name
+            for name, parameter in inspect.signature(forward).parameters.items()
+            if parameter.default is None and name in code.co_varnames
+            if name not in (*mentioned, *declared.arguments) and "locals" not in code.co_names
+        ]
+        inputs, expected = self._first_result(declared, region, changing) if names else ([], ())
+
+        def agrees(name: str) -> bool:
+            given = dataclasses.replace(declared, arguments=declared.arguments | {name: "any"})
+            return bool(expected) and _same(self._result(given, [inputs], changing), expected)
+
+        return tuple(filter(agrees, names))
 
     def remembers(self, region: Region) -> bool:
         """Whether a call's result depends on the call before it."""

@@ -31,6 +31,7 @@ def encode(signature: Signature) -> dict[str, Any]:
         "neutral": {name: values.encode(value) for name, value in signature.neutral.items()},
         "takes_any": signature.takes_any,
         "others": list(signature.others),
+        "unread": list(signature.unread),
     }
 
 
@@ -46,6 +47,7 @@ def decode(data: Any) -> Signature:
         {name: values.decode(value) for name, value in data.get("neutral", {}).items()},
         typed(data.get("takes_any", False), bool),
         tuple(typed(name, str) for name in data.get("others", [])),
+        tuple(typed(name, str) for name in data.get("unread", [])),
     )
 
 
