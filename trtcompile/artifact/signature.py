@@ -53,12 +53,8 @@ class Signature:
                     f"Argument {name!r} is not nested as it was at compile time: {error}"
                 ) from None
         for name, value in given.items():
-            default = value if name in self.unread else self._default(name)
-            if (
-                value is not default
-                and not _same(value, default)
-                and not _same(value, self.neutral.get(name, default))
-            ):
+            allowed = self._default(name), self.neutral.get(name, _NO_DEFAULT)
+            if name not in self.unread and not any(_same(value, x) for x in allowed):
                 raise self._mismatch(f"got {name!r} as well")
         for index, constant in self.constants.items():
             name, leaf = leaves[index]
