@@ -196,6 +196,7 @@ def tracing_alone() -> Iterator[None]:
     """
     from torch._dynamo.convert_frame import compile_lock
     from torch._export import non_strict_utils
+    from torch.export import _trace
     from torch.fx._symbolic_trace import _Patcher
 
     tracer = threading.get_ident()
@@ -215,6 +216,9 @@ def tracing_alone() -> Iterator[None]:
 
     no_modes = torch._ops._ModeStackStateForPreDispatch()
     with compile_lock, contextlib.ExitStack() as cleanup:
+        # A failed export prints its partial graph, which would bury our own message.
+        vars(_trace)["print"] = only_here(lambda *args, **kwargs: None, print)
+        cleanup.callback(vars(_trace).pop, "print", None)
         original_patch_method = _Patcher.patch_method
         cleanup.callback(setattr, _Patcher, "patch_method", original_patch_method)
         _Patcher.patch_method = patch_method  # type: ignore[assignment, method-assign]

@@ -63,3 +63,31 @@ def test_an_input_without_profiles_keeps_its_range_in_each():
     inputs = [ranged((1, 4), ((2, 3, 4), 4)), Input(**WIDE)]
     (engine,) = compile_model(lambda a, b: torch.cat([a, b]), inputs).engines
     assert engine.profile_table.inputs[1].ranges == (((0, 2, 8), (4, 4, 4)),) * 2
+
+
+def test_shape_and_example_tensor():
+    assert Input([2, 3], name="x").shape == (2, 3)
+    ids = Input(min_shape=(1,), opt_shape=(2,), max_shape=(4,), dtype=torch.int32)
+    assert ids.shape == {"min_shape": (1,), "opt_shape": (2,), "max_shape": (4,)}
+    assert (ids.example_tensor().shape, ids.example_tensor().dtype) == ((2,), torch.int32)
+    assert ids.example_tensor("max_shape").shape == (4,)
+    with pytest.raises(ProfileError, match="not 'max'"):
+        ids.example_tensor("max")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"multiple_of": 8}, "must be a dict"),
+        ({"multiple_of": {1: 2}}, "has rank 1"),
+        ({"multiple_of": {0: 0}}, "1 or more"),
+        ({"multiple_of": {0: 8}}, "12 is not a multiple of 8. Write 8 or 16"),
+        ({"multiple_of": {0: 4}, "buckets": {0: [10, 16]}}, "10 is not a multiple"),
+        ({"shared_dims": {0: "a", -1: "b"}}, "twice"),
+        ({"shared_dims": {0: 1}}, "a label is a string"),
+        ({"name": 1}, "must be a string"),
+    ],
+)
+def test_bad_steps_labels_and_names(keywords, message):
+    with pytest.raises(ProfileError, match=message):
+        Input(min_shape=(8,), opt_shape=(12,), max_shape=(16,), **keywords)

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE
+from harness import DEVICE, compile_model, ranged
 from torch import nn
 
 import trtcompile
 from trtcompile.tools import cli
-from trtcompile.tools.cli import timing
+from trtcompile.tools.cli import building, parsing, timing
 
 
 class Model(nn.Module):
@@ -74,6 +74,40 @@ def test_build_for_named_targets(run):
     assert "8.6, 8.9" in run("inspect two.trtc")[1]
 
 
+@pytest.mark.parametrize("typed", ["x=1x3", "x=(1, 3)", "x=1, 3", "x=[1,3,]"])
+def test_shapes_as_people_type_them(typed):
+    for words in ([typed], typed.split()):
+        assert building._profile(["a", *words]) == ("a", {"x": [(1, 1, 1), (3, 3, 3)]})
+
+
+def test_options_as_people_type_them():
+    typed = "cache=0 verify=1 tune=True cuda_graphs=false min_block_size=1 profiling_verbosity=none"
+    parsed = parsing.options(typed.split())
+    assert list(map(repr, parsed.values())) == ["False", "True", "True", "False", "1", "'none'"]
+
+
+def test_build_with_buckets(run, folder):
+    line = "build model.pt2 -o padded.trtc --profile a x=2:4:8x3 --option min_block_size=1"
+    assert run(f"{line} --buckets x:0=4, 8 --pad-value x=-1.5 --multiple-of x:0=2")[0] == 0
+    assert trtcompile.load("padded.trtc").profile_table.inputs[0].buckets == (((0, (4, 8)),), -1.5)
+    out = run("inspect padded.trtc")[1]
+    assert "x:0=4,8" in out and "a multiple of 2" in out
+    assert "Profile 2 of engine_0 is built for exactly x=8,3" in run("extract padded.trtc -o p")[2]
+
+
+def test_a_file_with_variants(run, folder):
+    inputs = [ranged((2,), ((3, 4, 5),))]
+    fast = compile_model(lambda x: x.sin() if x.shape[0] > 2 else x.cos(), inputs, engines=2)
+    trtcompile.save(fast, folder / "variants.trtc")
+    served = " for profile 1 with args_0=3:4:5; needs"
+    assert served in run("inspect variants.trtc")[1]
+    status, out, err = run("extract variants.trtc -o both")
+    assert (status, out.count(".engine")) == (0, 2) and served in err and "PyTorch" not in err
+    if DEVICE.type == "cuda":
+        status, out, _ = run("check variants.trtc")
+        assert (status, out.count("passed")) == (0, 2) and "profile 1: passed" in out
+
+
 def test_inspect(run):
     status, out, _ = run("inspect model.trtc")
     assert status == 0
@@ -130,6 +164,16 @@ def test_doctor(run):
         ("build model.pt2 -o x --profile a x=1:2,3", "neither a size nor"),
         ("build model.pt2 -o x --profile a x=3:2:4,3", "not in the order"),
         ("build model.pt2 -o x --profile a x=3", "rank 2"),
+        ("build model.pt2 -o ./model.pt2", "is the input"),
+        ("build model.pt2 -o .", "is a folder"),
+        ("build model.pt2 -o x --profile a x=2,3 x=4,3", "gives 'x' twice"),
+        ("build model.pt2 -o x --profile a x=2,,3", "neither a size nor"),
+        ("build model.pt2 -o x --option cache=0 --option cache=1", "gives 'cache' twice"),
+        ("build model.pt2 -o x --option cache=2", "must be bool"),
+        ("build model.pt2 -o x --buckets x=2,4", "as in x:0=2,4"),
+        ("build model.pt2 -o x --buckets y:0=2,4", "no input 'y'"),
+        ("build model.pt2 -o x --profile a x=2:4:8,3 --buckets x:0=2,4", "does not reach"),
+        ("build model.pt2 -o x --profile a x=2:4:8,3 --multiple-of x:0=4", "not a multiple of 4"),
         ("build model.pt2 -o x --option cach=false", "Did you mean 'cache'"),
         ("build model.pt2 -o x --option cache", "NAME=VALUE"),
         ("build model.pt2 -o x --profile a x=2,3 --compute-capability 1.0", "holds '1.0'"),

@@ -17,12 +17,13 @@ from trtcompile.tools.cli.setup_check import doctor
 from trtcompile.tools.cli.timing import bench
 
 _BUILD_EXAMPLE = """\
-A shape lists its axes with commas. An axis is a size, or MIN:OPT:MAX.
+A shape is written as 1,3,224 or 1x3x224 or (1, 3, 224). An axis is a size, or MIN:OPT:MAX.
 An input that no profile names keeps the range that it was exported with.
 
 example:
   trtcompile build model.pt2 -o model.trtc \\
-      --profile decode input_ids=1,1 --profile prefill input_ids=1,2:128:512
+      --profile decode input_ids=1,1 --profile prefill input_ids=1,2:128:512 \\
+      --buckets input_ids:1=64,128,256,512
 """
 
 
@@ -76,6 +77,20 @@ def _parser() -> argparse.ArgumentParser:
         help="a profile's name and shapes; repeatable, in the order of selection",
         **repeated,
     )
+    for flag, value, meaning in (
+        ("--buckets", "INPUT:AXIS=SIZES", "the sizes that calls are padded to"),
+        ("--pad-value", "INPUT=NUMBER", "what fills the padding (default: 0)"),
+        ("--multiple-of", "INPUT:AXIS=STEP", "allow only multiples of STEP"),
+        ("--shared-dims", "INPUT:AXIS=LABEL", "axes with one label have one size"),
+    ):
+        add(
+            flag,
+            metavar=value,
+            help=f"{meaning}; repeatable",
+            nargs="+",
+            action="extend",
+            default=[],
+        )
     add(
         "--option",
         metavar="NAME=VALUE",

@@ -1,7 +1,5 @@
 """`trtcompile build`: from an exported program and profiles given as text to a saved model."""
 
-import contextlib
-import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,25 +11,34 @@ from trtcompile import Input, TrtCompileError
 from trtcompile.options import Options
 from trtcompile.profiles.input import CORNERS, Range
 from trtcompile.profiles.table import InputSpec
+from trtcompile.tools.cli import parsing
 from trtcompile.tools.cli.terminal import silenced
 from trtcompile.torch_internals import pytree
+
+#: A name, and the axes of the inputs that it gives.
+_Profile = tuple[str | None, dict[str, list[Range]]]
 
 
 def build(arguments: Any) -> None:
     """Compile an exported program (.pt2) to a saved model."""
-    options = {name: _option(name, text) for name, text in map(_assignment, arguments.option)}
+    options = parsing.options(arguments.option)
     if arguments.compute_capability:
         options["compute_capabilities"] = arguments.compute_capability
     Options.parse(options)
-    profiles = [(name, dict(map(_shape, shapes))) for name, *shapes in arguments.profile]
-    if malformed := [name for name, shapes in profiles if "=" in name or not shapes]:
-        raise TrtCompileError(f"--profile {malformed[0]} must be a name, followed by INPUT=SHAPE.")
+    profiles, keywords = list(map(_profile, arguments.profile)), parsing.input_keywords(arguments)
     if arguments.warmup and not torch.cuda.is_available():
         raise TrtCompileError("--warmup needs a GPU, and torch finds none.")
     if not arguments.output.parent.is_dir():
         raise TrtCompileError(f"There is no folder {arguments.output.parent} to write to.")
+    if all(path.exists() for path in (arguments.program, arguments.output)):
+        if arguments.output.samefile(arguments.program):
+            raise TrtCompileError(f"{arguments.output} is the input. Give -o another name.")
+        if arguments.output.is_dir():
+            raise TrtCompileError(f"{arguments.output} is a folder. Give -o the name of a file.")
     program = _read_program(arguments.program)
-    args, kwargs = _declare(program, profiles) if profiles else (None, None)
+    args, kwargs = None, None
+    if profiles or keywords:
+        args, kwargs = _declare(program, profiles or [(None, {})], keywords)
     with silenced("trtcompile.frontend.compile"):  # a dry run's report is printed below
         module = trtcompile.compile(program, args, kwarg_inputs=kwargs, **options)
     if arguments.warmup:
@@ -57,13 +64,22 @@ def _read_program(path: Path) -> torch.export.ExportedProgram:
             ) from None
 
 
-def _declare(program: Any, profiles: list[tuple[str, dict[str, list[Range]]]]) -> Any:
+def _profile(words: list[str]) -> _Profile:
+    name, *shapes = words
+    if "=" in name or not shapes:
+        raise TrtCompileError(f"--profile {name} must be a name, followed by INPUT=SHAPE.")
+    given = parsing.assignments(shapes, f"--profile {name}")
+    return name, {key: parsing.shape(key, text) for key, text in given.items()}
+
+
+def _declare(program: Any, profiles: list[_Profile], keywords: dict[str, dict[str, Any]]) -> Any:
     """The `inputs` and `kwarg_inputs` that stand for these profiles."""
     from trtcompile.frontend.exported import as_traced, own_range
 
     traced = dict(as_traced(program).leaves)
     variables = [name for name, x in traced.items() if isinstance(x, torch.Tensor | torch.SymInt)]
-    if unknown := sorted({name for _, shapes in profiles for name in shapes} - set(variables)):
+    named = {name for _, shapes in profiles for name in shapes} | keywords.keys()
+    if unknown := sorted(named - set(variables)):
         raise TrtCompileError(
             f"The program has no input {unknown[0]!r}, only {', '.join(variables)}."
         )
@@ -74,44 +90,13 @@ def _declare(program: Any, profiles: list[tuple[str, dict[str, list[Range]]]]) -
             for _, shapes in profiles
         ]
         if isinstance(value, torch.SymInt):
-            if any(len(axes) != 1 for axes in ranges):
-                raise TrtCompileError(f"input {name!r} is an int. Give it one size or range.")
+            if name in keywords or any(len(axes) != 1 for axes in ranges):
+                raise TrtCompileError(f"input {name!r} is an int. Give it only a size or a range.")
             traced[name] = InputSpec(name, None, tuple(ranges))
             continue
         declared = [
             {"name": title} | {f"{k}_shape": [getattr(r, k) for r in axes] for k in CORNERS}
             for (title, _), axes in zip(profiles, ranges, strict=True)
         ]
-        traced[name] = Input(profiles=declared, dtype=value.dtype)
+        traced[name] = Input(profiles=declared, dtype=value.dtype, **keywords.get(name, {}))
     return pytree.tree_unflatten(traced.values(), program.call_spec.in_spec)
-
-
-def _assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.rpartition("=")
-    if not (name and equals):
-        raise TrtCompileError(f"Expected NAME=VALUE, but got {text!r}.")
-    return name, value
-
-
-def _option(name: str, text: str) -> Any:
-    """JSON, the name of a dtype, a list with commas where the option is one, or else a string."""
-    with contextlib.suppress(ValueError):
-        if name not in ("compute_capabilities", "cache_dir", "debug_dir"):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    if name in ("compute_capabilities", "torch_executed_ops"):
-        return text.split(",")
-    dtype = vars(torch).get(text.removeprefix("torch."))
-    return dtype if isinstance(dtype, torch.dtype) else text
-
-
-def _shape(text: str) -> tuple[str, list[Range]]:
-    name, shape = _assignment(text)
-    axes = []
-    for axis in shape.split(",") if shape else ():
-        sizes = axis.split(":")
-        if len(sizes) not in (1, 3) or not all(map(str.isdecimal, sizes)):
-            raise TrtCompileError(f"In {text}, {axis!r} is neither a size nor MIN:OPT:MAX.")
-        axes.append(sized := Range(*map(int, sizes * (3 // len(sizes)))))
-        if not sized.min <= sized.opt <= sized.max:
-            raise TrtCompileError(f"In {text}, {axis!r} is not in the order MIN:OPT:MAX.")
-    return name, axes

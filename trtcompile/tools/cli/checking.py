@@ -17,14 +17,15 @@ def check(arguments: Any) -> None:
     module = trtcompile.load(arguments.model, device=arguments.device, runtime=arguments.runtime)
     names, failed, unchecked = module.profile_table.names, 0, 0
     print(f"On {cuda.describe(module.placement.device)}:")
-    for engine in module.engines:
+    served = (variant.profiles for variant in module.artifact.variants for _ in variant.engines)
+    for engine, profiles in zip(module.engines, served, strict=True):
         failures = engine.check(again=True)
         covered = {check.call.profile for check in engine.artifact.checks}
-        for profile in range(len(names)):
-            verdict = "passed" if profile in covered else "has no check"
-            verdict = f"FAILED: {failures[profile]}" if profile in failures else verdict
-            print(f"  {engine.spec.name}, {profile_label(names, profile)}: {verdict}")
-        failed, unchecked = failed + len(failures), unchecked + len(names) - len(covered)
+        for own, declared in enumerate(profiles):
+            verdict = "passed" if own in covered else "has no check"
+            verdict = f"FAILED: {failures[own]}" if own in failures else verdict
+            print(f"  {engine.spec.name}, {profile_label(names, declared)}: {verdict}")
+        failed, unchecked = failed + len(failures), unchecked + len(profiles) - len(covered)
     if failed:
         raise TrtCompileError(f"{failed} check(s) failed. Compile the model on this GPU.")
     if unchecked:

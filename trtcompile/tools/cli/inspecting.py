@@ -1,12 +1,15 @@
 """`trtcompile inspect` and `trtcompile extract`, which read a saved model without loading it."""
 
+import itertools
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from trtcompile import TrtCompileError
 from trtcompile.artifact.format import container, files, tables
 from trtcompile.profiles.input import Range
+from trtcompile.profiles.table import ProfileTable
 from trtcompile.tools.cli.terminal import print_rows
 
 
@@ -31,8 +34,15 @@ def inspect(arguments: Any) -> None:
             "buffers": ", ".join(entry["name"] for entry in document["state"]) or "none",
         }
         for index, name in enumerate(table.names):
-            shapes = (f"{x.name}={','.join(map(_axis, x.ranges[index]))}" for x in table.inputs)
-            rows[f"profile {index}"] = " ".join([name or "(unnamed)", *shapes])
+            rows[f"profile {index}"] = f"{name or '(unnamed)'} {_shapes(table, index)}"
+        buckets = [
+            f"{spec.name}:{axis}={','.join(map(str, sizes))}"
+            for spec in table.inputs
+            for axis, sizes in (spec.buckets.axes if spec.buckets else ())
+        ]
+        rows |= {"buckets": " ".join(buckets)} if buckets else {}
+        rows |= {f"condition {i}": condition.text for i, condition in enumerate(table.conditions)}
+        rows |= _variants(document)
         report = tables.decode_report(document["report"])
     print_rows(rows)
     print(f"\n{report}")
@@ -43,15 +53,48 @@ def extract(arguments: Any) -> None:
     document, parts = files.read(arguments.model)
     with container.well_formed(arguments.model):
         plans = [parts[container.index(x["plan"], len(parts))] for x in document["engines"]]
-        is_partial = len(plans) > 1 or document["report"]["fallbacks"]
+        notes = list(_notes(document))
     if not plans:
         raise TrtCompileError(f"{arguments.model} has no engine: all of it runs in PyTorch.")
     arguments.output.mkdir(parents=True, exist_ok=True)
     for index, plan in enumerate(plans):
         (path := arguments.output / f"engine_{index}.engine").write_bytes(plan)
         print(path)
-    if is_partial:
-        print("These plans leave out the ops that run in PyTorch.", file=sys.stderr)
+    for note in notes:
+        print(note, file=sys.stderr)
+
+
+def _notes(document: Any) -> Iterator[str]:
+    """What a program that runs the plans must know, and cannot read from them."""
+    if document["report"]["fallbacks"]:
+        yield "These plans leave out the ops that run in PyTorch."
+    if variants := _variants(document):
+        yield "These plans are alternatives. A call takes the first variant that fits:"
+        yield from (f"  {label}: {text}" for label, text in variants.items())
+    table = tables.decode_table(document["table"])
+    yield from (f"The model needs {condition.text}." for condition in table.conditions)
+    for spec in map(tables.decode_spec, document["engines"]):
+        for index, shapes in enumerate(spec.fixed, len(spec.table.names)):
+            given = zip(spec.table.inputs, shapes, strict=True)
+            sizes = " ".join(f"{x.name}={','.join(map(str, shape))}" for x, shape in given)
+            yield f"Profile {index} of {spec.name} is built for exactly {sizes}."
+
+
+def _variants(document: Any) -> dict[str, str]:
+    """The engines of each, and the calls that it takes. Empty unless there are several."""
+    rows, names = {}, (engine["name"] for engine in document["engines"])
+    for number, variant in enumerate(document.get("variants", ())):
+        table = tables.decode_table(variant["table"])
+        engines = ", ".join(itertools.islice(names, variant["num_engines"])) or "PyTorch"
+        served = enumerate(variant["profiles"])
+        calls = " or ".join(f"profile {p} with {_shapes(table, i)}" for i, p in served)
+        needs = "".join(f"; needs {condition.text}" for condition in table.conditions)
+        rows[f"variant {number}"] = f"{engines} for {calls}{needs}"
+    return rows if len(rows) > 1 else {}
+
+
+def _shapes(table: ProfileTable, profile: int) -> str:
+    return " ".join(f"{x.name}={','.join(map(_axis, x.ranges[profile]))}" for x in table.inputs)
 
 
 def _axis(axis: Range) -> str:
