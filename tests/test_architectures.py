@@ -1,5 +1,7 @@
 """Common architectures, made small, compile to one engine and match eager in two profiles."""
 
+import copy
+
 import pytest
 import timm
 import torch
@@ -227,6 +229,42 @@ def test_one_engine_matches_eager(name):
     # Were the rows of a batch alike, the comparison would say little about the early layers.
     first = torch.utils._pytree.tree_leaves(expected)[0]
     assert (first[0] - first[1]).norm() > 3e-3 * first[0].norm()
+
+
+def in_float16(name):
+    """All builds would take minutes more, so without a GPU these stand for the rest."""
+    return pytest.param(name, marks=() if name in ("ConvNeXt", "Gemma3") else pytest.mark.gpu)
+
+
+# BART cannot be exported in float16: see below.
+@pytest.mark.parametrize("name", [in_float16(name) for name in ARCHITECTURES if name != "BART"])
+@torch.no_grad()
+def test_float16_is_about_as_exact_as_in_eager(name):
+    create, inputs = ARCHITECTURES[name]
+    model = enliven(create()).to(DEVICE, torch.float16)
+    precise = copy.deepcopy(model).float()
+
+    def cast(dtype, floats):
+        return floats if dtype.is_floating_point else dtype
+
+    declared = {
+        key: ranged(*shapes, dtype=cast(dtype, torch.float16))
+        for key, (dtype, *shapes) in inputs.items()
+    }
+    fast = compile_model(model, [], kwarg_inputs=declared)
+    for profile, corner in ((0, 1), (1, 2)):
+        call = {
+            key: example(key, dtype, shapes[profile], corner).to(DEVICE, cast(dtype, torch.float16))
+            for key, (dtype, *shapes) in inputs.items()
+        }
+        wide = {key: x.to(cast(x.dtype, torch.float32)) for key, x in call.items()}
+        results = map(
+            torch.utils._pytree.tree_leaves, (fast(**call), model(**call), precise(**wide))
+        )
+        for ours, eager, exact in zip(*results, strict=True):
+            assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+            allowed = max(4 * (eager - exact).norm(), 1e-2 * exact.norm())
+            assert (ours - exact).norm() <= allowed
 
 
 @pytest.mark.gpu
