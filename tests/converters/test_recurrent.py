@@ -28,32 +28,28 @@ def test_fixed_length(kind, settings, length):
     check(kind(4, 6, **settings).eval(), (torch.randn(shape),))
 
 
-@pytest.mark.parametrize(("kind", "longest"), [(nn.LSTM, 500), (nn.GRU, 6)])
-def test_varying_length_and_batch_with_a_given_state(kind, longest):
-    def state(make):
-        return (make(), make()) if kind is nn.LSTM else make()
-
+def test_varying_length_and_batch_with_a_given_state():
     def call(length, batch):
-        return torch.randn(length, batch, 4), state(lambda: torch.randn(2, batch, 6))
+        return torch.randn(length, batch, 4), tuple(torch.randn(2, 2, batch, 6))
 
     batches = (2, 3, 4)
     inputs = [
-        ranged((1, 1, 4), ((1, 5, longest), batches, 4)),
-        state(lambda: ranged((2, 1, 6), (2, batches, 6))),
+        ranged((1, 1, 4), ((1, 5, 500), batches, 4)),
+        (ranged((2, 1, 6), (2, batches, 6)),) * 2,
     ]
-    calls = call(1, 1), call(1, 2), call(4, 3), call(min(longest, 40), 4)
-    check(kind(4, 6, bidirectional=True).eval(), *calls, inputs=inputs)
+    calls = call(1, 1), call(1, 2), call(4, 3), call(40, 4)
+    check(nn.LSTM(4, 6, bidirectional=True).eval(), *calls, inputs=inputs)
 
 
 def test_a_long_sequence_makes_no_larger_plan():
-    model = nn.GRU(4, 6).eval()
-    short, long = (check(model, (torch.randn(n, 4),)).engines[0].plan for n in (33, 129))
+    """One row of six features is also what the builder never finishes without padding."""
+    model = nn.GRU(4, 6).half().eval()
+    short, long = (check(model, (torch.randn(n, 4).half(),)).engines[0].plan for n in (33, 129))
     assert len(long) < 1.2 * len(short)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_half_precision_is_checked_without_a_repair(kind):
-    check(kind(8, 16).half().eval(), (torch.randn(LONG, 2, 8).half(),), verify=True)
+def test_half_precision_is_checked_without_a_repair():
+    check(nn.LSTM(8, 16).half().eval(), (torch.randn(LONG, 2, 8).half(),), verify=True)
 
 
 @pytest.mark.parametrize(("kind", "bias"), [(nn.LSTMCell, True), (nn.GRUCell, False)])

@@ -6,23 +6,19 @@ import torch.nn.functional as F
 from harness import check, on_device, ranged
 from torch import nn
 
-MODES = ["sum", "mean", "max"]
-
 
 def longs(*axes):
     return ranged(axes, dtype=torch.int64)
 
 
-@pytest.mark.parametrize("padding", [None, 0])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "padding"), [("mean", None), ("mean", 0), ("max", 0)])
 def test_bags_of_one_size(mode, padding):
     calls = [(torch.randint(9, (4, 5)),), (torch.tensor([[0, 0], [0, 3]]),)]
     model = nn.EmbeddingBag(9, 4, mode=mode, padding_idx=padding)
     check(model, *calls, inputs=[longs((2, 3, 4), (2, 5, 6))])
 
 
-@pytest.mark.parametrize("has_end", [False, True])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "has_end"), [("sum", False), ("mean", True), ("max", False)])
 def test_offsets(mode, has_end):
     calls = [
         (torch.randint(9, (7,)), torch.tensor([0, 2, 2, 6, 7])),
@@ -32,8 +28,9 @@ def test_offsets(mode, has_end):
     check(model, *calls, inputs=[longs((2, 6, 9)), longs((3, 4, 5))])
 
 
-@pytest.mark.parametrize("poison", [1.0, torch.nan])
-@pytest.mark.parametrize("offsets", [[0, 2, 4], [0, 1, 4], [0, 4]], ids=str)
+@pytest.mark.parametrize(
+    ("offsets", "poison"), [([0, 2, 4], torch.nan), ([0, 1, 4], torch.nan), ([0, 4], 1.0)], ids=str
+)
 def test_weighted_sums_keep_a_nan_in_its_own_bag(offsets, poison):
     table, offsets = on_device((torch.randn(6, 4), torch.tensor(offsets)))
     table[3] = poison

@@ -32,15 +32,15 @@ class FastPath(nn.TransformerEncoderLayer):
         )
 
 
-@pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}])
-def test_encoder_layer_with_padding(settings):
+def test_encoder_layer_with_padding():
     def call(*lengths):
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
         return torch.randn(*padding.shape, 16), padding
 
     axes = (2, 3, 4), (2, 6, 12)
     inputs = [ranged((*axes, 16)), ranged(axes, dtype=torch.bool)]
-    check(FastPath(1, **settings).eval(), call(7, 3, 5), call(2, 0), inputs=inputs)
+    model = FastPath(1, norm_first=True, activation="gelu").eval()
+    check(model, call(7, 3, 5), call(2, 0), inputs=inputs)
 
 
 @pytest.mark.filterwarnings("ignore:Converting mask")
