@@ -128,8 +128,8 @@ def test_a_random_graph_matches_eager(random):
     try:
         fast = compile_model(model, inputs, engines=None, fallbacks=None, torch_executed_ops=breaks)
     except trtcompile.ProfileError as error:
-        # Export may settle whether a slice such as x[-2:] is clipped, and then no trace will do.
-        if "Leave that size out" not in str(error):
+        # Export may settle whether a slice such as x[-2:] is clipped, and each way needs a trace.
+        if "further traces" not in str(error):
             raise
         reject()
     assert_matches(fast, model, *calls)
