@@ -13,6 +13,7 @@ from trtcompile.errors import (
 )
 from trtcompile.profiles.input import Input
 from trtcompile.profiles.pinning import optimization_profile
+from trtcompile.runtime import traced  # noqa: F401  (an exported program may call its operators)
 
 if TYPE_CHECKING:
     from trtcompile.converters.registry import converter

@@ -109,6 +109,33 @@ def is_profiling() -> bool:
 # Tracing
 
 
+def constant_for_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@constant_for_dynamo
+def needs_one_graph() -> bool:
+    """Whether the trace that Dynamo is making may not break: under export, or `fullgraph`."""
+    return __getattr__("InstructionTranslator").current_tx().one_graph
+
+
+def is_tracing_with_fakes() -> bool:
+    """Unlike `torch.compiler.is_exporting`, this speaks of the calling thread alone."""
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Ops run for real, and go unrecorded."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import enum
+import gzip
+import io
 import math
 import sys
 
@@ -285,3 +287,30 @@ def test_unregistered_objects_and_neutral_keywords_survive(reload, monkeypatch, 
     assert_close(result.x, box.x * 2)
     assert (result.side.name, result.device, cls) == ("LEFT", DEVICE, type(result))
     assert (cls is type(box)) == (result.side is box.side) == is_imported
+
+
+def test_file_objects(tmp_path):
+    fast, path = compile_model(torch.relu, [torch.ones(2)]), tmp_path / "model.trtc"
+    trtcompile.save(fast, path)
+    (buffer := io.BytesIO()).write(b"header")
+    trtcompile.save(fast, buffer)
+    assert buffer.getvalue() == b"header" + path.read_bytes()
+    with gzip.open(tmp_path / "model.gz", "wb") as file:
+        trtcompile.save(fast, file)
+    buffer.seek(len(b"header"))
+    with gzip.open(tmp_path / "model.gz") as zipped, path.open("rb", buffering=0) as raw:
+        for file in (buffer, zipped, raw):
+            assert trtcompile.load(file).engines[0].plan == fast.engines[0].plan
+
+    trtcompile.save(fast, path, external_data=True)
+    with path.open() as text, path.open("rb") as binary:
+        for call, message in [
+            (lambda: trtcompile.load(buffer), "BytesIO is truncated"),
+            (lambda: trtcompile.load(text), "Open it with 'rb'"),
+            (lambda: trtcompile.load(binary), "model.trtc keeps its engines in a second file"),
+            (lambda: trtcompile.save(fast, binary), "Open it with 'wb'"),
+            (lambda: trtcompile.save(fast, io.StringIO()), "Open it with 'wb'"),
+            (lambda: trtcompile.save(fast, buffer, external_data=True), "needs a path"),
+        ]:
+            with pytest.raises(trtcompile.TrtCompileError, match=message):
+                call()

@@ -149,3 +149,16 @@ def test_each_further_layer_costs_the_same_number_of_calls():
 
     _, few, more, most = map(calls, (2, 2, 22, 42))
     assert most - more < 1.02 * (more - few)
+
+
+def test_an_engine_takes_its_inputs_in_the_order_of_the_call():
+    class Backwards(nn.Module):
+        def forward(self, a, b, c, rows, columns):
+            return ((c.sin() - b) / a).repeat(1, columns).cos().repeat(rows, 1)
+
+    tensors, count = (X + 1, X * 2, X * 3), torch.export.Dim.DYNAMIC(min=2, max=6)
+    shapes = (None, None, None, count, count)
+    program = torch.export.export(Backwards(), (*tensors, 3, 4), dynamic_shapes=shapes)
+    (engine,) = compile_model(program).engines
+    assert [x.name for x in engine.spec.table.inputs] == ["a", "b", "c", "size:0", "size:1"]
+    assert_matches(engine, Backwards(), (*tensors, 2, 5))

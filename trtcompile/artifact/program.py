@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from trtcompile.artifact import ops  # noqa: F401  (registers operators that a program may call)
+from trtcompile.artifact.results import Result
 from trtcompile.torch_internals import OperatorBase, OpOverload, schema
 
 
@@ -32,6 +33,8 @@ class Program:
     capturable: bool
     #: Whether Inductor is to compile the ops between the engines. It needs fixed shapes.
     uses_inductor: bool = False
+    #: One for each flat output. None if one is a number read from a tensor, and in format 1.
+    results: tuple[Result, ...] | None = None
 
     def run(self, engines: Sequence[Runnable], profile: int, values: Sequence[Any]) -> list[Any]:
         """`values` are the flat inputs, and then the state."""

@@ -70,6 +70,10 @@ class Signature:
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return self._assemble(iter(outputs))
 
+    def fill_caches(self) -> None:
+        """Dynamo can trace `flatten` only after this, since a cached property takes a lock."""
+        _ = self._plain_arity, self._splitters
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 

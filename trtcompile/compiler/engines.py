@@ -6,6 +6,7 @@ import logging
 import os
 import time
 
+import sympy
 import xxhash
 
 from trtcompile import __version__
@@ -23,6 +24,7 @@ from trtcompile.graph import origins
 from trtcompile.network.network import Network
 from trtcompile.network.recipe import AddLayer
 from trtcompile.partition.split import Stage
+from trtcompile.profiles.formula import inputs_of
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.points import shape_at
 from trtcompile.profiles.symbols import Point, evaluate
@@ -38,11 +40,25 @@ class Draft:
 
     def __init__(self, job: Job, choices: Choices, stage: Stage, name: str) -> None:
         self.job, self.stage, self.name = job, stage, name
-        self.net = net = Network(job.symbols, job.target, choices)
-        self._inputs = inputs = stage.inputs
-        verbosity = job.options.profiling_verbosity
+        self._inputs = stage.inputs
+        net = self._convert(choices, [])
+        # Ints become inputs as converters meet them, which need not be in the order of the call.
+        if (ordered := sorted(net.size_inputs, key=self._position)) != net.size_inputs:
+            net = self._convert(choices, ordered)
+        self.net = net
+        self.spec = EngineSpec(name, net.table, tuple(net.outputs), self._fixed_shapes(choices))
+        self._settings = _settings(job, net, dataclasses.replace(self.spec, name=""))
+
+    def _position(self, size: sympy.Expr) -> list[int]:
+        return sorted(inputs_of(self.job.symbols.formula(size)))
+
+    def _convert(self, choices: Choices, sizes: list[sympy.Expr]) -> Network:
+        job, stage, inputs = self.job, self.stage, self._inputs
+        net, verbosity = Network(job.symbols, job.target, choices), job.options.profiling_verbosity
         with checked("define the network"):
             values = declare(net, inputs)
+            for size in sizes:
+                net.size(size)
             for node in stage.calls:
                 try:
                     translate(net, node, values, stage.expansions, verbosity)
@@ -53,8 +69,7 @@ class Draft:
                 updates = inputs.index(node.all_input_nodes[0]) if node in in_place else None
                 with net.converting(origin(node, verbosity)):
                     net.output(node.name, values[node], updates)
-        self.spec = EngineSpec(name, net.table, tuple(net.outputs), self._fixed_shapes(choices))
-        self._settings = _settings(job, net, dataclasses.replace(self.spec, name=""))
+        return net
 
     @functools.cached_property
     def key(self) -> str | None:

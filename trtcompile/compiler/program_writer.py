@@ -1,5 +1,6 @@
 """Writes the PyTorch side of a split graph: the ops that fell back, and the calls to engines."""
 
+import contextlib
 import copy
 import operator
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import torch
 from torch import fx
 
 from trtcompile.artifact.program import Program, ProgramGraph
+from trtcompile.artifact.results import Result
+from trtcompile.errors import Unsupported
 from trtcompile.graph import aliasing, facts, kinds
 from trtcompile.graph.editing import ANY_STRIDES
 from trtcompile.graph.kinds import aten, is_write_back
@@ -54,6 +57,7 @@ class ProgramWriter:
         inputs = [self._value(node) for node in stage.inputs]
         inputs += [self._size(self._symbols.formula(size)) for size in sizes]
         results = self._program.call_engine(self._num_engines, inputs)
+        results.meta["results"] = self._results(stage.outputs)
         for index, node in enumerate(stage.outputs):
             self._values[node] = graph.call_function(operator.getitem, (results, index))
         self._written_in_place |= stage.in_place
@@ -78,8 +82,28 @@ class ProgramWriter:
             tuple(str(node.target) for node in self._state),
             mutated,
             capturable=self._capturable and fresh and not mutated,
+            results=self._results(output.args[0]),
         )
         return program, tuple(facts.buffer[node] for node in self._state)
+
+    def _results(self, outputs: Any) -> tuple[Result, ...] | None:
+        def formula(size: Any) -> Formula:
+            if not isinstance(size, SYMBOLIC):
+                return size
+            with contextlib.suppress(Unsupported):
+                if self._symbols.knows(size):
+                    return self._symbols.formula(self._symbols.expr(size))
+            return None
+
+        results = []
+        for value in map(facts.traced, outputs):
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                results.append(Result(value.dtype, tuple(map(formula, value.shape))))
+            elif torch.is_tensor(value) or (value is not None and formula(value) is None):
+                return None
+            else:
+                results.append(Result(None, (formula(value),)))
+        return tuple(results)
 
     def _value(self, argument: Any) -> Any:
         if isinstance(argument, SYMBOLIC):

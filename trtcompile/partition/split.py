@@ -35,9 +35,9 @@ class Stage:
 
     @property
     def inputs(self) -> list[fx.Node]:
-        inside = set(self.calls)
-        sources = (source for node in self.calls for source in facts.variable_inputs(node))
-        return list(dict.fromkeys(source for source in sources if source not in inside))
+        """The model's inputs in the order of the call, and then the rest in that of the graph."""
+        sources = {source for node in self.calls for source in facts.variable_inputs(node)}
+        return sorted(sources - set(self.calls), key=lambda x: (x.op != "placeholder", x))
 
     @property
     def outputs(self) -> list[fx.Node]:

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Mapping
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +15,14 @@ from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.report import Report
 from trtcompile.errors import FrozenWeights, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
-from trtcompile.profiles.table import AUTO
+from trtcompile.profiles.table import AUTO, as_scalar
+from trtcompile.runtime import traced
 from trtcompile.runtime.dispatch import Dispatcher
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.placement import Placement
-from trtcompile.runtime.traced import call_while_tracing
 from trtcompile.runtime.variant import VariantRunner
 from trtcompile.runtime.warmup import flat_calls, warm_up
-from trtcompile.torch_internals import own_buffers
+from trtcompile.torch_internals import is_tracing_with_fakes, needs_one_graph, own_buffers, pytree
 
 
 class CompiledModule(Profiled):
@@ -48,6 +50,8 @@ class CompiledModule(Profiled):
             name: self._adopt(name, value.detach().clone())
             for name, value in artifact.state.items()
         }
+        names = {id(buffer): name for name, buffer in self.named_buffers()}
+        self._buffer_paths = [tuple(names[id(x)].split(".")) for x in self._buffers_now().values()]
         self._place(placement)
         self._borrowed: dict[str, Any] = {"dtype": _float_type(artifact)}
         self.register_load_state_dict_pre_hook(_refuse_weights)
@@ -60,6 +64,13 @@ class CompiledModule(Profiled):
         return dataclasses.replace(
             artifact, state=self._buffers_now(), options=self.placement.options
         )
+
+    @property
+    def stateless_artifact(self) -> Artifact:
+        """With empty buffers, for a caller that brings its own."""
+        artifact = self._artifact.with_engines(engine.artifact for engine in self._engines)
+        state = {name: torch.empty(0) for name in self._state}
+        return dataclasses.replace(artifact, state=state, options=self.placement.options)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -85,9 +96,26 @@ class CompiledModule(Profiled):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return call_while_tracing(self.forward, args, kwargs)
+            if not needs_one_graph():  # outside the graph, results keep their views
+                return traced.call_untraced(self.forward, args, kwargs)
+            return self._forward_traced(args, kwargs)
+        if is_tracing_with_fakes():
+            return self._forward_traced(args, kwargs)
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.unflatten(self.run_flat(inputs, self._pin(), self._buffers_now()))
+
+    def call_flat(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
+        """What a traced graph calls. `state`, if there is any, takes the place of the buffers."""
+        buffers = dict(zip(self._state, state, strict=True)) if state else self._buffers_now()
+        return self.run_flat(inputs, self._pin(), buffers)
+
+    def _forward_traced(self, args: Any, kwargs: Any) -> Any:
+        state = [functools.reduce(getattr, path, self) for path in self._buffer_paths]
+        given = zip(self.profile_table.inputs, self._signature.flatten(args, kwargs), strict=True)
+        device = self.placement.device
+        inputs = [x if torch.is_tensor(x) else as_scalar(spec, x, device) for spec, x in given]
+        outputs = traced.call_traced(self._key, inputs, state)  # type: ignore[arg-type]
+        return pytree.tree_unflatten(outputs, self._signature.output)
 
     def warmup(self, calls: Any = ()) -> None:
         """Prepares every bucket or optimum, and these `calls`, so that none of them has to wait.
@@ -170,7 +198,9 @@ class CompiledModule(Profiled):
         return own_buffers(owner), leaf
 
     def _place(self, placement: Placement) -> None:
-        self.placement = placement
+        self.placement, self._key = placement, secrets.token_hex(16)
+        traced.MODULES[self._key] = self
+        self._signature.fill_caches()
         for engine in self._engines:
             engine.place(placement)
         engines = iter(self._engines)

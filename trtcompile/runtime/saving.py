@@ -1,13 +1,15 @@
 """`save` and `load`. docs/file-format.md specifies what they write and read."""
 
 import dataclasses
+import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from trtcompile.aliases import check_save_options, without_aliases
+from trtcompile.artifact.artifact import Artifact
 from trtcompile.artifact.format import container, document, files
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import RUNTIME_OPTIONS, Options
@@ -17,12 +19,17 @@ from trtcompile.target.selection import VARIABLE, Library, selection
 
 
 def save(
-    module: CompiledModule, path: str | os.PathLike, *, external_data: bool = False, **aliases: Any
+    module: CompiledModule,
+    path: str | os.PathLike | BinaryIO,
+    *,
+    external_data: bool = False,
+    **aliases: Any,
 ) -> None:
     """Writes a compiled model, with its buffers as they are now and the kernels compiled so far.
 
     With `external_data`, the engines and tensors go into a second file in the same folder.
     Whatever happens meanwhile, `path` holds either the old model or the new one.
+    It may also be a binary file object, which is written from its position and left open.
     """
     module = getattr(module, "__self__", module)  # a compiled method
     if not isinstance(module, CompiledModule):
@@ -34,6 +41,8 @@ def save(
     artifact = module.artifact
     if artifact.options.dryrun:
         raise TrtCompileError("A dry run has no engines to save. Compile without dryrun.")
+    if _is_file_object(path, "write"):
+        return _save_into(path, artifact, external_data)
     path = _path(path)
     encoded = document.encode(artifact)
     try:
@@ -44,11 +53,32 @@ def save(
         raise TrtCompileError(f"Cannot save to {path}: {error.strerror}.") from error
 
 
+def encoded(artifact: Artifact) -> memoryview:
+    """The bytes of its file."""
+    _save_into(file := io.BytesIO(), artifact, external_data=False)
+    return file.getbuffer()
+
+
+def _save_into(file: Any, artifact: Artifact, external_data: bool) -> None:
+    if external_data:
+        raise TrtCompileError("external_data needs a path, to put the data file beside it.")
+    packed = container.Packed("model", *document.encode(artifact))
+    try:
+        packed.write_to(file)
+    except (OSError, TypeError, ValueError) as error:
+        fix = "" if getattr(error, "errno", None) else " Open it with 'wb'."
+        raise TrtCompileError(f"Cannot write bytes to {_name(file)} ({error}).{fix}") from error
+
+
 def load(
-    path: str | os.PathLike, *, device: str | int | torch.device | None = None, **options: Any
+    path: str | os.PathLike | BinaryIO,
+    *,
+    device: str | int | torch.device | None = None,
+    **options: Any,
 ) -> CompiledModule:
     """Reads a saved model onto `device`: by default the current GPU, or the CPU if there is none.
 
+    `path` may also be a binary file object, which is read from its position to its end.
     `options` are the runtime options of `compile`, and override the saved ones.
     Engines are executable code, so load only files that you trust.
     """
@@ -59,26 +89,31 @@ def load(
             f"Option {fixed[0]} was fixed when the model was compiled. "
             f"load() takes device, {', '.join(sorted(RUNTIME_OPTIONS))}."
         )
-    path, device = _path(path), _device(device)
-    saved, parts = files.read(path)
-    with container.well_formed(path), torch.inference_mode(False):
+    device, source = _device(device), None
+    if _is_file_object(path, "read"):
+        saved, parts = files.read_from(path, name := _name(path))  # type: ignore[arg-type]
+    else:
+        saved, parts = files.read(source := _path(path))
+        name = str(source)
+    with container.well_formed(name), torch.inference_mode(False):
         if saved["engines"]:
-            _require_library(document.built_by(saved), path)
+            _require_library(document.built_by(saved), name)
         artifact = document.decode(saved, parts, device)
-        source = files.holding_parts(path, saved)
-        artifact = artifact.with_engines(
-            dataclasses.replace(x, reread=container.rereader(source, x.plan))
-            for x in artifact.engines
-        )
+        if source:
+            source = files.holding_parts(source, saved)
+            artifact = artifact.with_engines(
+                dataclasses.replace(x, reread=container.rereader(source, x.plan))
+                for x in artifact.engines
+            )
         placement = Placement(device, dataclasses.replace(artifact.options, **options))
         module = CompiledModule(artifact, placement)
         module.was_loaded = True
     if placement.runtime != "reference":
-        _deserialize(module, path)
+        _deserialize(module, name)
     return module
 
 
-def _require_library(built_by: Library, path: Path) -> None:
+def _require_library(built_by: Library, path: str) -> None:
     ours = selection(built_by).library
     if (built_by.name, built_by.release) != (ours.name, ours.release):
         fix = "Install that version"
@@ -90,7 +125,7 @@ def _require_library(built_by: Library, path: Path) -> None:
         )
 
 
-def _deserialize(module: CompiledModule, path: Path) -> None:
+def _deserialize(module: CompiledModule, path: str) -> None:
     """Meets an engine for another GPU now, and not in the middle of a call."""
     placement = module.placement
     major, minor = capability = torch.cuda.get_device_capability(placement.device)
@@ -110,9 +145,18 @@ def _deserialize(module: CompiledModule, path: Path) -> None:
         ) from None
 
 
+def _is_file_object(value: Any, method: str) -> bool:
+    return hasattr(value, method) and not isinstance(value, os.PathLike)
+
+
+def _name(file: Any) -> str:
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) and name else f"the {type(file).__name__}"
+
+
 def _path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise TrtCompileError(f"Expected the path of a file, not {path!r:.60}.")
+        raise TrtCompileError(f"Expected the path of a file, or a file object, not {path!r:.60}.")
     return Path(os.fsdecode(path))
 
 

@@ -1,6 +1,7 @@
 """The file that holds a saved model, its data or a cache entry: JSON, then checksummed parts."""
 
 import contextlib
+import io
 import json
 import os
 import secrets
@@ -53,6 +54,13 @@ class Packed:
         self.checksum = digest.hex()
         self._chunks = [header, digest, text, *parts]
 
+    def write_to(self, file: BinaryIO) -> None:
+        for chunk in self._chunks:
+            rest = memoryview(chunk)
+            while rest:  # an unbuffered file may take only a part
+                written = file.write(rest)
+                rest = rest[written if isinstance(file, io.RawIOBase) else len(rest) :]
+
     def write(self, path: Path, *, durable: bool = True) -> None:
         """Replaces `path` in one step. If `durable`, a power cut cannot undo half of that."""
         temporary = path.with_name(f".{path.name[-50:]}.{secrets.token_hex(8)}.tmp")
@@ -61,7 +69,7 @@ class Packed:
                 if path.exists():
                     with contextlib.suppress(OSError):  # not every file system has modes
                         shutil.copymode(path, temporary)
-                file.writelines(self._chunks)
+                self.write_to(file)
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
@@ -82,6 +90,17 @@ def read(path: Path, *, parts: bool = True) -> Contents:
             return _read(file, path, parts)
     except OSError as error:
         raise Unreadable(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_from(file: BinaryIO, name: str) -> Contents:
+    """`read`, from the file's position to its end. Errors call it `name`."""
+    try:
+        if not (isinstance(file, io.BufferedIOBase) and file.seekable()):
+            file = io.BytesIO(file.read())
+        with well_formed(name):
+            return _read(file, name, True)
+    except (OSError, EOFError, TypeError, ValueError) as error:
+        raise Unreadable(f"Cannot read bytes from {name} ({error}). Open it with 'rb'.") from None
 
 
 def rereader(path: Path, part: bytes) -> Callable[[], bytes] | None:
@@ -116,7 +135,7 @@ def rereader(path: Path, part: bytes) -> Callable[[], bytes] | None:
 
 
 @contextlib.contextmanager
-def well_formed(path: Path) -> Iterator[None]:
+def well_formed(path: Path | str) -> Iterator[None]:
     """Blames the file for what goes wrong while a manifest with a good checksum is interpreted."""
     try:
         yield
@@ -154,11 +173,13 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _read(file: BinaryIO, path: Path, with_parts: bool) -> Contents:
+def _read(file: BinaryIO, path: Path | str, with_parts: bool) -> Contents:
     def damaged(problem: str) -> TrtCompileError:
         return TrtCompileError(f"{path} is {problem}. Copy it again, or save the model again.")
 
-    size = os.fstat(file.fileno()).st_size
+    start = file.tell()
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(start)
     header, digest = file.read(_HEADER.size), file.read(_CHECKSUM_BYTES)
     if not MAGIC.startswith(header[: len(MAGIC)]):
         hint = " Compile a .pt2 file with `trtcompile build`." * header.startswith(b"PK")
@@ -166,7 +187,7 @@ def _read(file: BinaryIO, path: Path, with_parts: bool) -> Contents:
     if len(digest) < _CHECKSUM_BYTES:
         raise damaged(f"truncated: it has only {size} bytes")
     _, version, length = _HEADER.unpack(header)
-    if length > min(size - file.tell(), _MAX_MANIFEST_BYTES):
+    if length > min(size - len(header + digest), _MAX_MANIFEST_BYTES):
         raise damaged(f"truncated or damaged: it has {size} bytes, and a manifest of {length}")
     text = file.read(length)
     if xxhash.xxh128_digest(header + text) != digest:
@@ -178,7 +199,7 @@ def _read(file: BinaryIO, path: Path, with_parts: bool) -> Contents:
         )
     manifest = json.loads(text)
     table = typed(manifest["parts"], list)
-    expected = file.tell() + sum(index(entry["bytes"], 2**63) for entry in table)
+    expected = file.tell() - start + sum(index(entry["bytes"], 2**63) for entry in table)
     if size != expected:
         problem = "truncated" if size < expected else "damaged"
         raise damaged(f"{problem}: it has {size} bytes instead of {expected}")

@@ -68,6 +68,7 @@ def _encode_program(variant: Variant, writer: Writer) -> dict[str, Any]:
         "mutated_inputs": list(program.mutated_inputs),
         "capturable": program.capturable,
         "inductor": program.uses_inductor,
+        "results": program.results and list(map(tables.encode_result, program.results)),
         "prepared": [[profile, list(map(list, shapes))] for profile, shapes in variant.prepared],
         "cuts": list(map(tables.encode_cut, variant.cuts)),
         "layouts": [[output, list(order)] for output, order in variant.layouts],
@@ -125,12 +126,17 @@ def _decode_variant(
         raise ValueError("its profiles and program differ in their inputs")
     if len(typed(data["program"]["output"], list)) != (outputs := signature.output.num_leaves):
         raise ValueError("its signature and program differ in their outputs")
+    if (results := data.get("results")) is not None:
+        results = tuple(tables.decode_result(result, table) for result in results)
+        if len(results) != outputs:
+            raise ValueError("its signature and results differ in their outputs")
     program = Program(
         reader.graph(data["program"], [len(engine.spec.table.inputs) for engine in engines]),
         buffers,
         tuple(index(i, len(table.inputs)) for i in data["mutated_inputs"]),
         typed(data["capturable"], bool),
         typed(data.get("inductor", False), bool),
+        results,
     )
     cuts = tuple(tables.decode_cut(cut, table, outputs) for cut in data.get("cuts", []))
     optima = [(profile, table.corner(profile, "opt")) for profile in range(len(profiles))]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from trtcompile.artifact.format import container
 from trtcompile.artifact.format.container import typed
@@ -13,9 +13,7 @@ from trtcompile.errors import TrtCompileError
 
 def read(path: Path) -> tuple[Any, list[bytes]]:
     """A saved model's document and parts, checked for damage but not interpreted."""
-    model = container.read(path)
-    if model.kind != "model":
-        raise TrtCompileError(f"{path} is a {model.kind} file. Load the model's own file.")
+    model = _model(container.read(path), path)
     with container.well_formed(path):
         if (data_path := _data_path(path, model.document)) is None:
             return model.document, model.parts
@@ -32,6 +30,13 @@ def read(path: Path) -> tuple[Any, list[bytes]]:
     raise TrtCompileError(
         f"{data_path} is not the data file that {path.name} was saved with. Copy the two together."
     )
+
+
+def read_from(file: BinaryIO, name: str) -> tuple[Any, list[bytes]]:
+    model = _model(container.read_from(file, name), name)
+    if isinstance(model.document, dict) and "data" in model.document:
+        raise TrtCompileError(f"{name} keeps its engines in a second file. Load it by its path.")
+    return model.document, model.parts
 
 
 def write(path: Path, document: Any, parts: list[container.Part], external: bool) -> None:
@@ -63,6 +68,12 @@ def write(path: Path, document: Any, parts: list[container.Part], external: bool
 
 def holding_parts(path: Path, document: Any) -> Path:
     return _data_path(path, document) or path
+
+
+def _model(contents: container.Contents, name: Path | str) -> container.Contents:
+    if contents.kind != "model":
+        raise TrtCompileError(f"{name} is a {contents.kind} file. Load the model's own file.")
+    return contents
 
 
 def _data_path(path: Path, document: Any) -> Path | None:

@@ -10,6 +10,7 @@ from trtcompile.artifact.format import values
 from trtcompile.artifact.format.container import index, typed
 from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.report import EngineSummary, Fallback, Repair, Report, Tuning
+from trtcompile.artifact.results import Result
 from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.formula import OPERATORS, Formula
 from trtcompile.profiles.input import Range, Shape, ShapeRange
@@ -84,6 +85,23 @@ def decode_cut(data: Any, table: ProfileTable, num_outputs: int) -> Cut:
     output, axis, size = data
     axis = None if axis is None else index(axis, 64)
     return Cut(index(output, num_outputs), axis, _decode_formula(size, table.inputs))
+
+
+def encode_result(result: Result) -> list[Any]:
+    dtype = result.dtype and values.enum_name(result.dtype)
+    return [dtype, list(map(_encode_formula, result.shape))]
+
+
+def decode_result(data: Any, table: ProfileTable) -> Result:
+    name, sizes = data
+    dtype = None if name is None else values.enum(name, torch.dtype)
+    if not dtype and len(sizes) != 1:
+        raise ValueError("an output that is no tensor has one value")
+    shape = (
+        _decode_formula(size, table.inputs) if isinstance(size, list) else values.decode(size)
+        for size in typed(sizes, list)
+    )
+    return Result(dtype, tuple(shape))
 
 
 def encode_report(report: Report) -> dict[str, Any]:
