@@ -1,6 +1,7 @@
 """The torch.compile backend matches eager, and composes with the rest of PyTorch."""
 
 import copy
+import gc
 import subprocess
 import sys
 import warnings
@@ -139,8 +140,26 @@ def test_options_reach_the_pipeline(watch):
     [fallback] = watch.builds[0]().report.fallbacks
     assert fallback.op == "aten.relu.default"
     assert "backend_harness.py" in fallback.source
-    with pytest.raises(TrtCompileError, match="Use options="):
-        torch.compile(model, backend="trtcompile", mode="reduce-overhead")(rows(3))
+    with pytest.raises(TrtCompileError, match="mode='fast' is unknown"):
+        torch.compile(model, backend="trtcompile", mode="fast")(rows(3))
+
+
+def test_a_wider_graph_frees_the_build_that_it_replaces(watch):
+    model = Net()
+    fast = torch.compile(model, backend="trtcompile", mode="reduce-overhead")
+    for count in (3, 5, 1, 3):
+        watch.check(fast, model, rows(count))
+    gc.collect()
+    assert [module() is not None for module in watch.builds] == [False, True, True]
+
+
+def test_a_freed_build_that_is_still_needed_returns_and_stays(watch):
+    model = Net()
+    fast = lazy(lambda x, sign: model(x).neg() if sign == "-" else model(x))
+    for count, sign in ((3, "-"), (5, "+"), (3, "-"), (5, "+"), (3, "-")):
+        watch.check(fast, lambda x, sign: model(x) * int(sign + "1"), rows(count), sign)
+    gc.collect()
+    assert [module() is not None for module in watch.builds] == [False, True, True]
 
 
 def test_autocast_and_inference_mode(watch):

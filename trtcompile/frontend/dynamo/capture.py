@@ -94,6 +94,19 @@ class Capture:
         graph = copy.deepcopy(self._graph)
         return _Restated(fx.GraphModule(self.original, graph), self, inputs, weights)
 
+    def widens(self, older: "Capture") -> bool:
+        """Whether this takes the same tensors, with more of their sizes dynamic."""
+        ours, theirs = (
+            {(x.name, x.dtype, len(x.shape)): x.shape for x in graph.arguments.values() if x.dtype}
+            for graph in (self, older)
+        )
+        if ours.keys() != theirs.keys():
+            return False
+        pairs = [pair for key in ours for pair in zip(ours[key], theirs[key], strict=True)]
+        # A dynamic size is never 0 or 1.
+        fits = all(new == old or not (new.is_number or old in (0, 1)) for new, old in pairs)
+        return fits and any(old.is_number and not new.is_number for new, old in pairs)
+
     def buckets(self, index: int) -> Buckets | None:
         """An argument that was not declared is padded along with the sizes that it shares."""
         sizes = enumerate(self.arguments[index].shape)

@@ -21,14 +21,24 @@ from trtcompile.profiles.pinning import PINS
 from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
 from trtcompile.torch_internals import DynamoCall, pytree
 
+#: The options that stand for each of Inductor's modes. CUDA graphs are on by default.
+_MODES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "default": {},
+    "reduce-overhead": {},
+    "max-autotune": {"tune": True},
+    "max-autotune-no-cudagraphs": {"tune": True, "cuda_graphs": False},
+}
+
 
 class Request:
     """The options and declared inputs of one use of `torch.compile`."""
 
     def __init__(self, options: Mapping[str, Any], mode: str | None) -> None:
-        if mode is not None:
-            raise TrtCompileError(f"mode={mode!r} is a setting of Inductor. Use options= instead.")
-        given = dict(options)
+        if mode not in _MODES:
+            known = ", ".join(repr(name) for name in _MODES if name)
+            raise TrtCompileError(f"mode={mode!r} is unknown. Give {known}, or options= instead.")
+        given = _MODES[mode] | dict(options)
         inputs = pop_inputs(given, given.pop("inputs", None))
         self._declared = normalize(inputs, given.pop("kwarg_inputs", None))
         if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(self._declared)):

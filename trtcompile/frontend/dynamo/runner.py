@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ _NEEDS_GRADIENTS = (
 )
 #: Lets Python's filters show a warning once, however many graphs a function yields.
 _WARNED: dict[Any, Any] = {}
+#: Those whose builds a wider graph may free.
+_REPLACEABLE: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
 class Runner:
@@ -52,6 +55,7 @@ class Runner:
         self._why_in_torch = capture.why_unsupported
         self._has_built = False
         self._has_warned: set[str] = set()
+        self._was_replaced = False
         if not self._why_in_torch:
             # Options that cannot be met are an error, where a failed build is only a warning.
             Placement(capture.device, request.options)
@@ -123,6 +127,8 @@ class Runner:
         self._announce(values, outgrown=entry is not None)
         if entry is None:
             self._cache.drop_stale(values)  # frees their engines before new ones need the memory
+        for runner in list(_REPLACEABLE):
+            runner.give_way(self._capture, self._line, self._cache.weights_in(values))
         state = self._cache.mutated_buffers(values)
         while True:
             if state:
@@ -144,7 +150,19 @@ class Runner:
         if self._request.options.dryrun:
             log.warning("%s: %s", self._name, build.module.report)
         self._cache.add(build, values, self._request.modules())
+        (_REPLACEABLE.discard if self._was_replaced else _REPLACEABLE.add)(self)
         return build
+
+    def give_way(self, newer: Capture, line: tuple[str, int], weights: frozenset[int]) -> None:
+        """Frees the build for these weights, if Dynamo will now send its calls to the newer graph.
+
+        Other guards may still lead here. Then it is built again, and kept from there on.
+        """
+        if weights and line == self._line and newer.widens(self._capture):
+            for addresses in list(self._cache.entries):
+                if frozenset(addresses) == weights:
+                    self._cache.drop(addresses)
+                    self._was_replaced = True
 
     def _covers(self, by_profile: dict[int, Any], values: Sequence[Any]) -> bool:
         usable = (sizes for profile, sizes in by_profile.items() if self._pin() in (AUTO, profile))

@@ -114,6 +114,10 @@ class WeightCache(Generic[Built]):
         if entry and self._by_first_weight.get(first) is entry:
             del self._by_first_weight[first]
 
+    def weights_in(self, values: Sequence[Any]) -> frozenset[int]:
+        """Their addresses, in whatever order a graph takes them."""
+        return frozenset(self._addresses(values))
+
     def drop_stale(self, values: Sequence[Any]) -> None:
         self.drop(self._addresses(values))
 
