@@ -51,6 +51,7 @@ FALLS_BACK = Table(
             digamma erfinv i0 igamma* lgamma mvlgamma.* polygamma.* special.*bessel_*
             special.*_polynomial_* special.airy_ai special.erfcx special.i0e special.i1*
             special.log_ndtr special.ndtri special.polygamma.* special.zeta""",
+        "a sample takes its range from the data": "histc",
         "it reads the bits of a float": "frexp nextafter",
         "a floating-point remainder is exact only for a constant divisor": """
             __rmod__ div.floor_rounding floor_divide fmod remainder""",
@@ -61,7 +62,7 @@ FALLS_BACK = Table(
         "it returns statistics that only training needs": "native_batch_norm native_group_norm",
         "a sample sorts more than 3,840 elements": "msort",
         "it has no converter, nor a decomposition into ops that have": """
-            _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize histc masked.median
+            _segment_reduce.* _unsafe_masked_index* addbmm angle bucketize masked.median
             median mode nanmedian nonzero_static searchsorted
             nanquantile quantile
             isin torch.ops.aten.*_for_cpu F.linear_cross_entropy.chunked*""",

@@ -66,6 +66,7 @@ def test_private_members_are_read_only_by_their_owners_and_torch_internals():
             for node in ast.walk(tree)
             if isinstance(node, ast.Attribute) and is_private(node.attr)
             if node.attr not in documented
-            if ast.unparse(node.value) not in ("self", "cls", "aten", "kinds.aten")  # ops' names
+            if ast.unparse(node.value)
+            not in ("self", "cls", "super()", "aten", "kinds.aten")  # ops' names
         ]
     assert found == []

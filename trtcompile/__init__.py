@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trtcompile.frontend.compile import compile
     from trtcompile.frontend.dynamo import refresh
     from trtcompile.frontend.submodules import compile_submodules
+    from trtcompile.integrations.generation import compile_generator, load_generator
     from trtcompile.integrations.huggingface import StaticCacheLM
     from trtcompile.runtime.saving import load, save
     from trtcompile.tools.advisor import ProfileAdvisor
@@ -37,9 +38,11 @@ __all__ = [
     "TrtCompileWarning",
     "Unsupported",
     "compile",
+    "compile_generator",
     "compile_submodules",
     "converter",
     "load",
+    "load_generator",
     "optimization_profile",
     "profile",
     "refresh",
@@ -51,10 +54,12 @@ _LAZY = {
     "ProfileAdvisor": "tools.advisor",
     "StaticCacheLM": "integrations.huggingface",
     "compile": "frontend.compile",
+    "compile_generator": "integrations.generation",
     "compile_submodules": "frontend.submodules",
     "converter": "converters.registry",
     "dynamo": "integrations.torch_tensorrt",
     "load": "runtime.saving",
+    "load_generator": "integrations.generation",
     "profile": "tools.profiler",
     "refresh": "frontend.dynamo",
     "save": "runtime.saving",

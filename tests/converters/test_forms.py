@@ -8,6 +8,7 @@ from torch import nn
 
 from trtcompile import TrtCompileError
 from trtcompile.artifact.choices import FORMS, Choices
+from trtcompile.artifact.ops import expert_linear, rotate_rows
 
 ROWS = [(1, 1, 512), (1, (2, 4, 8), 512)]
 
@@ -30,6 +31,17 @@ class Attend(nn.Module):
         return F.scaled_dot_product_attention(query, self.keys, self.values)
 
 
+class Routed(nn.Module):
+    """The experts are unevenly loaded, and some rows name none."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(3, 16, 8))
+
+    def forward(self, x):
+        return expert_linear(x, self.weights, (x[:, 0] * 2).long().clamp(min=-1))
+
+
 #: By decision or the start of one: the model, its input's profiles, and options.
 CASES = {
     "fusion": (Gated, ROWS, {}),
@@ -47,6 +59,12 @@ CASES = {
     "mean": (
         lambda: nn.Sequential(nn.GroupNorm(2, 4), Function(lambda x: x * x.mean((-1, 2), True))),
         [((1, 2, 3), 4, (5, 8, 12), 7)],
+        {},
+    ),
+    "experts": (Routed, [((1, 2, 6), 8), ((7, 8, 40), 8)], {}),
+    "rotation": (
+        lambda: Function(lambda x: rotate_rows(x, (x[:, 0, 0] * 9).long(), 1)),
+        [(4, 1, 8), (4, (2, 4, 8), 8)],
         {},
     ),
     "group_norm": (lambda: nn.GroupNorm(2, 4), [((1, 2, 3), 4, (5, 8, 12), 7)], {}),

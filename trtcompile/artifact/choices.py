@@ -21,6 +21,8 @@ FORMS = {
     "attention.one_query": ("matmul", "reduction"),
     "attention.split_k": ("whole", "split"),
     "attention.scores": ("half", "float32"),
+    "rotation.one_token": ("gather", "skipped"),
+    "experts.few_rows": ("blocks", "reduction"),
     "convolution.stem": ("direct", "space_to_depth"),
     "convolution.depthwise": ("layer", "shifts"),
     "max_pool": ("layer", "slices"),

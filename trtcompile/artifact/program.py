@@ -48,6 +48,14 @@ class Program:
         return sum(engine_called(node) is not None for node in nodes) == 1 and not has_operators
 
     @property
+    def copied(self) -> list[int]:
+        """The indices of the inputs and state that a call overwrites whole, with a copy."""
+        graph = self.code.graph
+        writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        written = {node.args[0] for node in writes}
+        return [i for i, x in enumerate(graph.find_nodes(op="placeholder")[2:]) if x in written]
+
+    @property
     def takes_any_values(self) -> bool:
         """Whether made-up inputs are safe: no PyTorch op would stop the GPU for a bad index."""
         called = (x.target for x in self.code.graph.nodes if isinstance(x.target, OpOverload))

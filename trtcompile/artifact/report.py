@@ -73,6 +73,8 @@ class Report:
     #: Why the model has more than one program, if it has.
     variants: tuple[str, ...] = ()
     tunings: tuple[Tuning, ...] = ()
+    #: The buffers and inputs that no engine writes in place. A compiled module fills it in.
+    copied: tuple[str, ...] = ()
     runtime: str = ""
     runtime_reason: str = ""
 
@@ -91,6 +93,7 @@ class Report:
             "fallbacks": list(map(dataclasses.asdict, self.fallbacks)),
             "repairs": list(map(dataclasses.asdict, self.repairs)),
             "variants": self.variants,
+            "copied": self.copied,
             "tuning": list(map(_tuning_json, self.tunings)),
         }
         return json.dumps(document, indent=2)
@@ -113,6 +116,8 @@ class Report:
             for engine in self.engines
             if engine.checked_on
         ]
+        if self.copied:
+            checks.append(f"Each call copies these whole to update them: {', '.join(self.copied)}.")
         return render(summary, *checks, *map(str, self.repairs), *self.variants, *tables)
 
 

@@ -13,11 +13,12 @@ from trtcompile.lowering.bags import spell_out_bags
 from trtcompile.lowering.complex_numbers import split_complex
 from trtcompile.lowering.conditionals import inline_conditionals
 from trtcompile.lowering.data_dependence import resolve_data_dependence
+from trtcompile.lowering.experts import ungroup_products
 from trtcompile.lowering.float64 import truncate_doubles
 from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.fused_attention import spell_out_attention
 from trtcompile.lowering.index_checks import add_index_checks
-from trtcompile.lowering.kv_cache import update_caches_in_place
+from trtcompile.lowering.kv_cache import rotate_masks_instead, update_caches_in_place
 from trtcompile.lowering.precision import mix_precision, quantize_weights
 from trtcompile.lowering.projections import join_projections
 from trtcompile.lowering.rewrites import rewrite
@@ -34,6 +35,7 @@ def lower(job: Job, choices: Choices) -> fx.Graph:
     keep = functools.partial(_must_stay, job)
     _simplify(graph, job, choices)
     rewrite(graph, keep)
+    rotate_masks_instead(graph, keep)
     if choices.takes("projections", "joined", target.has(Quirk.WEIGHTS_PER_PROFILE)):
         float32_bias = choices.takes("linear.bias", "float32", target.has(Quirk.UNFUSED_HALF_BIAS))
         join_projections(graph, keep, float32_bias)
@@ -71,6 +73,7 @@ def _simplify(graph: fx.Graph, job: Job, choices: Choices) -> None:
             or inline_conditionals(graph, symbols, keep, converts)
             or spell_out_attention(graph, keep)
             or spell_out_bags(graph, symbols, keep)
+            or ungroup_products(graph, keep)
             or split_complex(graph, options.truncate_double, keep)
             or (options.truncate_double and truncate_doubles(graph, keep))
         )

@@ -65,6 +65,7 @@ def export(
     first, *others = dict.fromkeys([*([example] if example else []), *_example_shapes(table)])
     room = math.lcm(_ROOM, *declaration.steps.values())
     candidates = [first] if exact else [first, *others[:1], _enlarged(table, first, room)]
+    candidates += [] if exact else others[-1:]  # for sizes that are at a limit of the model's
     # Other shapes cover an optimum at which the axes do not fit together, or that is special: two
     # axes happen to be equal, or something derived, such as x[1:], has size 1.
     for shapes in dict.fromkeys(candidates):
@@ -169,7 +170,7 @@ def _passing_objects(model: nn.Module, declaration: Declaration) -> Iterator[lis
         if edited := [name for name, before in passed.items() if structure.differs(*before)]:
             raise TrtCompileError(
                 f"The model replaces a part of its argument {edited[0]!r}, which a compiled model "
-                "cannot. Write to tensors in place; StaticCacheLM does so for a KV cache."
+                "cannot. Write to tensors in place; compile_generator does so for a KV cache."
             )
         leaves, spec = structure.flatten(result)
         outputs.append(spec)

@@ -78,7 +78,7 @@ def has_effects(node: fx.Node) -> bool:
     """Whether a call must be kept, and in its order among others of which this is true."""
     if node.op != "call_function" or node.target is operator.getitem:
         return False
-    if is_core(node):
+    if is_core(node) or getattr(node.target, "namespace", None) == "trtcompile":
         return mutates(node) or is_random(node) or not schema(node.target).returns
     return getattr(node.target, "__module__", "") not in ("_operator", "math", "builtins", "torch")
 

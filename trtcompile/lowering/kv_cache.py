@@ -1,4 +1,4 @@
-"""Turns writes to a KV cache into `update_cache`, which an engine performs in place."""
+"""Spares a KV cache its copies: an engine writes it in place, and attention reads it as it lies."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtcompile.artifact.ops import update_cache
+from trtcompile.artifact.ops import rotate_rows, update_cache, update_rows
 from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.kinds import aten, is_write_back
 
@@ -18,6 +18,9 @@ def update_caches_in_place(graph: fx.Graph, keep: kinds.Predicate) -> None:
     for write_back in filter(is_write_back, facts.calls(graph)):
         cache: Any = write_back.args[0]
         write: Any = write_back.args[1]
+        # A second trace spells `cache.copy_(update_rows(...))` with one more copy.
+        if _target(write) is aten.copy.default and _target(write.args[1]) is update_rows:
+            write.replace_all_uses_with(write.args[1])
         if not _writes_slots(write, cache) or keep(write):
             continue
         named = facts.arguments(write)
@@ -45,8 +48,38 @@ def update_caches_in_place(graph: fx.Graph, keep: kinds.Predicate) -> None:
     editing.remove_dead(graph)
 
 
+def rotate_masks_instead(graph: fx.Graph, keep: kinds.Predicate) -> None:
+    """Attention ignores the order of its keys, so rotating them is rotating its mask backwards."""
+    rotated: dict[tuple[fx.Node, fx.Node], fx.Node] = {}  # layers share their masks
+    for node in graph.find_nodes(
+        op="call_function", target=aten.scaled_dot_product_attention.default
+    ):
+        named = facts.arguments(node)
+        key, value, mask = named["key"], named["value"], named["attn_mask"]
+        if keep(node) or named["is_causal"] or not key.target is value.target is rotate_rows:
+            continue
+        shifts, shape = key.args[1], key.meta["val"].shape
+        if not key.args[1:] == value.args[1:] == (shifts, _SLOT_AXIS) or len(shape) != 4:
+            continue
+        if mask is not None:
+            sizes = mask.meta["val"].shape
+            if len(sizes) != 4 or str((sizes[0], sizes[3])) != str((shape[0], shape[_SLOT_AXIS])):
+                continue
+            if (mask, shifts) not in rotated:
+                back = editing.insert_call(node, aten.neg.default, shifts)
+                rotated[mask, shifts] = editing.insert_call(node, rotate_rows, mask, back, 3)
+            node.replace_input_with(mask, rotated[mask, shifts])
+        for operand in {key, value}:
+            node.replace_input_with(operand, operand.args[0])
+    editing.remove_dead(graph)
+
+
+def _target(operand: Any) -> Any:
+    return getattr(operand, "target", None)
+
+
 def _writes_slots(write: Any, cache: fx.Node) -> bool:
-    if getattr(write, "target", None) not in (aten.index_copy.default, aten.slice_scatter.default):
+    if _target(write) not in (aten.index_copy.default, aten.slice_scatter.default):
         return False
     named, fake = facts.arguments(write), cache.meta["val"]
     fixed = all(isinstance(size, int) for size in fake.shape[1:])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from trtcompile.artifact.ops import check_index, update_cache
+from trtcompile.artifact.ops import IN_PLACE, check_index
 from trtcompile.converters.interpreter.translate import Expansions
 from trtcompile.graph import aliasing, facts, kinds
 from trtcompile.graph.kinds import aten, is_write_back
@@ -47,7 +47,7 @@ class Stage:
     @property
     def in_place(self) -> set[fx.Node]:
         """The outputs that an engine writes into their first operand."""
-        return {n for n in self.calls if n.target is update_cache and n not in self.expansions}
+        return {n for n in self.calls if n.target in IN_PLACE and n not in self.expansions}
 
     def part(self, ops: Collection[fx.Node]) -> "Stage":
         """These ops alone, with the nodes that pick their results."""
@@ -108,7 +108,7 @@ def _schedule(graph: fx.Graph, in_torch: set[fx.Node], expansions: Expansions) -
             continue
         if is_write_back(node):  # after every read of the old value
             earliest = latest
-        if node.target is update_cache or (node in in_torch and takes_index(node)):
+        if node.target in IN_PLACE or (node in in_torch and takes_index(node)):
             earliest = max(earliest, last_check)
         ordered = node in in_torch and kinds.has_effects(node)
         earliest = max(earliest, last_effect) if ordered else earliest

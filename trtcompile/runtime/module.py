@@ -90,6 +90,10 @@ class CompiledModule(Profiled):
         engines = (
             dataclasses.replace(x, checked_on=checked_on.get(x.name, "")) for x in report.engines
         )
+        inputs = [spec.name for spec in self.profile_table.inputs]
+        programs = (variant.program for variant in self.variants)
+        copied = dict.fromkeys([*inputs, *x.state][i] for x in programs for i in x.copied)
+        report = dataclasses.replace(report, copied=(*copied,))
         return dataclasses.replace(
             report, engines=(*engines,), runtime=placement.runtime, runtime_reason=placement.reason
         )

@@ -35,7 +35,7 @@ def save(
     if not isinstance(module, CompiledModule):
         raise TrtCompileError(
             "save() takes what trtcompile.compile() or trtcompile.load() returned, "
-            f"not a {type(module).__name__}."
+            f"not a {type(module).__name__}. A generator has its own save_pretrained()."
         )
     check_save_options(aliases)
     artifact = module.artifact

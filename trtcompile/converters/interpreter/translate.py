@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from trtcompile.artifact.choices import Site
-from trtcompile.artifact.ops import update_cache
+from trtcompile.artifact.ops import IN_PLACE
 from trtcompile.converters.interpreter.int8 import BYTE_TYPES, Bytes, narrow, widen, widened
 from trtcompile.converters.registry import CONVERTERS, Result
 from trtcompile.errors import Unsupported
@@ -51,7 +51,7 @@ def translate(
         is_computed = (
             type(result) is Tensor and result.value is None and result.dtype != torch.uint8
         )
-        can_fuse = is_computed and result.ndim and node.target is not update_cache
+        can_fuse = is_computed and result.ndim and node.target not in IN_PLACE
         if can_fuse and net.takes("fusion", "barrier", by_default=False):
             result = unfused(result)
         values[node] = result

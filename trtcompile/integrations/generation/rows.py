@@ -1,0 +1,143 @@
+"""`Rows`: the cache's tensors, what each row holds, and the calls of the step that fill them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from trtcompile.errors import ProfileError
+from trtcompile.integrations.generation.cache_view import RECURRENT
+from trtcompile.integrations.generation.shapes import Call, Feed, Planner, StepShape
+
+#: By name, each tensor's shape without the rows, and its type.
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+#: The start of the names of what an encoder leaves, and which of its tokens are not padding.
+SOURCE, SOURCE_MASK = "source_", "source_mask"
+
+
+class Rows:
+    """Lengths are kept on the host, so no method waits for the GPU."""
+
+    def __init__(
+        self,
+        step: Callable[..., torch.Tensor],
+        shapes: Sequence[StepShape],
+        layout: Layout,
+        device: torch.device,
+    ) -> None:
+        self._step, self.shapes, self._device = step, tuple(shapes), device
+        self.count, self.max_length = max(x.rows for x in shapes), max(x.span for x in shapes)
+        self._planner = Planner(shapes, any(name.startswith(tuple(RECURRENT)) for name in layout))
+        self.lengths = [0] * self.count
+        #: For each row, the length of what its encoder left.
+        self.source_lengths = [0] * self.count
+        with torch.inference_mode(False):
+            self.tensors = {
+                name: torch.zeros(self.count, *shape, dtype=dtype, device=device)
+                for name, (shape, dtype) in layout.items()
+            }
+            self._slots = torch.arange(self.max_length, device=device)
+        self._windows: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+        #: No row has been written beyond this slot.
+        self._reach = 0
+
+    def feed(self, ids: torch.Tensor, counts: Sequence[int], rows: Sequence[int]) -> torch.Tensor:
+        """Row `rows[i]` takes the last `counts[i]` tokens of `ids[i]`. Returns the next logits."""
+        spans = self.source_lengths if SOURCE_MASK in self.tensors else [0] * self.count
+        feeds = {
+            row: Feed(self.lengths[row], count, spans[row])
+            for row, count in zip(rows, counts, strict=True)
+        }
+        for row, (held, new, _) in feeds.items():
+            if held + new > self.max_length:
+                raise ProfileError(
+                    f"Row {row} holds {held} tokens, and {new} more would pass max_length, "
+                    f"{self.max_length}. Release it, or compile for a greater max_length."
+                )
+        by_row = self._spread(ids, rows)
+        results: list[torch.Tensor] = []
+        places: dict[int, int] = {}  # of each row's logits among the results
+        for call in self._planner.calls(feeds):
+            stop, (height, width, _) = ids.shape[1] - call.left, call.shape
+            piece = by_row[call.first : call.first + height, max(stop - width, 0) : stop]
+            logits = self._run(call, piece if stop >= width else F.pad(piece, (width - stop, 0)))
+            if not call.left:
+                places |= {row: sum(map(len, results)) + row - call.first for row in call.counts}
+                results.append(logits)
+        joined = torch.cat(results) if results[1:] else results[0]
+        return joined[self._index([places[row] for row in rows])]
+
+    def set_source(
+        self, rows: Sequence[int], projected: Mapping[str, torch.Tensor], mask: torch.Tensor | None
+    ) -> None:
+        """Gives rows the keys and values of their encoder's output."""
+        index = self._index(rows)
+        for name, x in projected.items():
+            self.tensors[name][index, :, : x.shape[2]] = x
+        if mask is not None:
+            self.tensors[SOURCE_MASK][index] = F.pad(mask, (0, self.max_length - mask.shape[1]))
+        for row in rows:
+            self.source_lengths[row] = x.shape[2]
+        self._reach = max(self._reach, x.shape[2])
+
+    def reorder(self, sources: torch.Tensor) -> None:
+        """Row i becomes a copy of row `sources[i]`, which is a beam of the same prompt."""
+        count = len(sources)
+        for name, x in self.tensors.items():
+            if not name.startswith(SOURCE):
+                used = _up_to(name, x, max(self.lengths[:count]))
+                used[:count] = used[sources]
+
+    def release(self, rows: Iterable[int]) -> None:
+        """Clears them too: attention weighs a stale slot with 0, which would not hide a NaN."""
+        if used := sorted({row for row in rows if self.lengths[row] or self.source_lengths[row]}):
+            index = self._index(used)
+            for row in used:
+                self.lengths[row] = self.source_lengths[row] = 0
+            for name, x in self.tensors.items():
+                part = _up_to(name, x, self._reach)
+                part[index].zero_() if isinstance(index, slice) else part.index_fill_(0, index, 0)
+        if not any(self.lengths) and not any(self.source_lengths):
+            self._reach = 0
+
+    def rehearse(self) -> None:
+        """Calls each shape with all rows idle. The second call captures its CUDA graph."""
+        for shape in self.shapes * 2:
+            ids = torch.zeros(shape[:2], dtype=torch.int64, device=self._device)
+            self._run(Call(shape, 0, {}, 0), ids)
+
+    def _run(self, call: Call, ids: torch.Tensor) -> torch.Tensor:
+        (height, width, span), first = call.shape, call.first
+        if (window := self._windows.get((first, height))) is None:
+            window = {name: x[first : first + height] for name, x in self.tensors.items()}
+            self._windows[first, height] = window
+        padding, ends = [width] * height, [0] * height
+        for row, count in call.counts.items():
+            padding[row - first], ends[row - first] = width - count, self.lengths[row] + count
+        filled = self._slots[:span] < self._upload(ends)[:, None]
+        self._reach = max(self._reach, max(ends) + width)
+        for row in call.counts:  # first, so that an interrupted call's rows are cleared
+            self.lengths[row] = ends[row - first]
+        return self._step(ids, self._upload(padding), filled, window)
+
+    def _spread(self, ids: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """With one line for each row of the cache."""
+        if isinstance(index := self._index(rows), slice):
+            margins = (0, 0, index.start, self.count - index.stop)
+            return F.pad(ids, margins) if any(margins) else ids
+        return ids.new_zeros(self.count, ids.shape[1]).index_copy_(0, index, ids)
+
+    def _index(self, rows: Sequence[int]) -> Any:
+        if list(rows) == list(range(rows[0], stop := rows[0] + len(rows))):
+            return slice(rows[0], stop)
+        return self._upload(rows)
+
+    def _upload(self, values: Sequence[int]) -> torch.Tensor:
+        """From pinned memory, because a plain copy would wait for the GPU."""
+        held = torch.tensor(values, device="cpu", pin_memory=self._device.type == "cuda")
+        return held.to(self._device, non_blocking=True)
+
+
+def _up_to(name: str, x: torch.Tensor, slots: int) -> torch.Tensor:
+    return x[:, :, :slots] if "keys" in name or "values" in name else x
