@@ -24,14 +24,15 @@ def exported_chain(layers: int) -> ExportedProgram:
     return torch.export.export(model, (torch.ones(4, 16).half(),))
 
 
-def own_seconds(program: ExportedProgram) -> float:
-    """All but export and TensorRT's builder: the CPU time of a dry run, at its best."""
-    times = []
-    for _ in range(2):
-        start = time.process_time()
+def own_seconds(program: ExportedProgram, runs: int) -> float:
+    """All but export and TensorRT's builder: the mean CPU time of a dry run.
+
+    The best of several short runs would be one that no garbage collection happened to fall into.
+    """
+    start = time.process_time()
+    for _ in range(runs):
         trtcompile.compile(program, dryrun=True)
-        times.append(time.process_time() - start)
-    return min(times)
+    return (time.process_time() - start) / runs
 
 
 def resident_bytes() -> int:
@@ -67,7 +68,8 @@ def main() -> None:
     if torch.cuda.is_available():
         print(f"Peak added host memory at the 1B size: {added_memory():.2f} times the weights")
     for name, export, few in (("Llama", exported_llama, 3), ("Linear", exported_chain, 200)):
-        shallow, deep = own_seconds(export(few)), own_seconds(export(10 * few))
+        own_seconds(program := export(few), 1)  # fills the caches
+        shallow, deep = own_seconds(program, 10), own_seconds(export(10 * few), 1)
         print(
             f"Own stages, {name}: {few} layers {shallow:.2f} s, {10 * few} layers {deep:.2f} s, "
             f"{deep / shallow:.1f} times"
