@@ -77,7 +77,7 @@ INTEGERS_FALL_BACK = Table({"an integer power needs a constant exponent": "__rpo
 DYNAMIC_FALLS_BACK = Table(
     _SOMETIMES_RANDOM
     | {
-        "the ranges reach the kernel's own axes": "F.conv[12]d F.conv_transpose*",
+        "the ranges reach the kernel's own axes": "F.conv[123]d F.conv_transpose*",
         "at some size in the ranges, the result's shape is not the traced one": """
             __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy vsplit
             F.max_pool2d""",
@@ -92,9 +92,7 @@ NO_RANGES = Table(
             broadcast_to gradient index_fill index_select kron linalg.multi_dot native_layer_norm
             put split.list_args split_with_sizes* take_along_dim unbind*
             F.layer_norm F.max_pool1d F.rms_norm""",
-        "its axes cannot vary apart, or not through a whole range": """
-            chunk gather scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
-            split unsafe_split F.conv3d F.max_unpool3d.grad""",
+        "each size needs a trace of its own": "chunk",
         "torch.export cannot trace it with dynamic axes": "F.cross_entropy",
         "torch 2.11 cannot make it functional with dynamic axes": "resize_as_",
     }

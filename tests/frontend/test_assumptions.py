@@ -149,6 +149,19 @@ def test_a_branch_on_equal_sizes():
     check(model, *calls, inputs=[ranged(((2, 4, 6), 4))] * 2, engines=2)
 
 
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        (lambda a, b: a * b if b.shape[0] == 1 else a.reshape(-1, 8) * b.sum(), [(3, 1), (2, 3)]),
+        (lambda a, b: a + b if a.shape[0] < b.shape[0] else a * b.sum(), [(1, 3), (3, 2)]),
+    ],
+    ids=["a condition", "one size"],
+)
+def test_what_one_branch_needs_does_not_bind_the_other(model, sizes):
+    calls = [(torch.randn(m, 4), torch.randn(n, 4)) for m, n in sizes]
+    check(model, *calls, inputs=[ranged(((1, 2, 4), 4))] * 2, engines=None)
+
+
 def test_a_size_that_fixes_a_loop_is_traced_for_each_value():
     def model(x):
         return sum(x[i] * i for i in range(x.shape[0]))

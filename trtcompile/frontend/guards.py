@@ -52,11 +52,11 @@ def declared_ranges(program: ExportedProgram) -> list[Guard]:
     ]
 
 
-def specializations(program: ExportedProgram, table: ProfileTable) -> list[Guard]:
+def specializations(program: ExportedProgram, table: ProfileTable, all_ties: bool) -> list[Guard]:
     """Equations of `axis_symbol`s, for what the input shapes of the trace cannot express.
 
     These are each dynamic axis that it fixes, and each `a.shape[0] == b.shape[0]` in the model's
-    own code that came out true.
+    own code that came out true. With `all_ties`, ties that an op needs follow, without an origin.
     """
     variables = [x for x in user_inputs(program) if isinstance(x, torch.Tensor | torch.SymInt)]
     sizes = {
@@ -76,7 +76,10 @@ def specializations(program: ExportedProgram, table: ProfileTable) -> list[Guard
     }
     fixed = [sympy.Eq(axis, int(size)) for axis, size in sizes.items() if str(size).isdigit()]
     tied = [x for x in equations if all(side.is_Symbol for side in x.args)]
-    return [Guard(x, equations.get(x, "code that needs a fixed size")) for x in fixed + tied]
+    found = [Guard(x, equations.get(x, "code that needs a fixed size")) for x in fixed + tied]
+    first: dict[str, sympy.Symbol] = {}
+    pairs = ((axis, first.setdefault(str(size), axis)) for axis, size in traced.items())
+    return found + [Guard(sympy.Eq(a, b), "") for a, b in pairs if all_ties and a != b]
 
 
 @contextmanager

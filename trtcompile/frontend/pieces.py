@@ -94,7 +94,8 @@ class Tracer:
         try:
             piece, rest = self._piece(task, exact=False)
             # Export prefers roomy sizes, which may lie on the other side of a branch.
-            return (piece, rest) if piece or not rest else self._piece(task, exact=True)
+            is_settled = piece or not (rest or task.example)
+            return (piece, rest) if is_settled else self._piece(task, exact=True)
         except (ProfileError, Untraceable):
             if not self._may_split or len(region.profiles) == 1:
                 raise
@@ -109,24 +110,28 @@ class Tracer:
         check_operand_types(graph, self.table)
         if self._may_split:
             region = region.restated()
-            for limit in self._fixed_by(trace, graph, region):
+            for limit in self._fixed_by(trace, graph, region, in_branch=task.example is not None):
                 axis, size = map(region.symbols.adopt, limit.relation.args)
                 # Export tried several sizes, so this is a loop. Spare tracing it again and again.
                 choices = (domain.values.get(axis, ()) for domain in region.symbols.domains)
-                if not exact and any(size in x and len(x) > 1 + MAX_SPLITS for x in choices):
+                is_long = any(size in x and len(x) > 1 + MAX_SPLITS for x in choices)
+                if is_long and limit.is_branch and not exact:
                     raise _too_many_traces(f"A trace needs {limit.text}.")
-                region = self._narrowed(region, limit, rest)
+                region = self._narrowed(region, region, limit, rest)
             if not region.profiles:
                 return None, rest
         traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
         region = region.restated([getattr(value, "shape", (value,)) for value in traced])
         assumptions = self._assumptions(graph, region.symbols)
+        branched = region  # sizes at which this side fails may work on the other
         ranges = [] if self.eager else declared_ranges(trace.program)
         for limit in assumptions.limits(ranges + guards(trace.program), trace.compared):
             if limit.place and limit.is_branch and self.strict and not self.eager:
                 fix = "Narrow the profile, or compile the nn.Module, which can be traced again."
                 raise assumptions.error(limit.place, limit.text, fix)
-            region = self._narrowed(region, limit, rest, assumptions)
+            region = self._narrowed(region, branched, limit, rest, assumptions)
+            if limit.is_branch:
+                branched = branched.assuming(limit.relation, limit.text)
             if not region.profiles:
                 return None, rest
             assumptions.symbols = region.symbols
@@ -140,23 +145,40 @@ class Tracer:
         example = task.example or (task.region.optimum() if exact else None)
         return export(self.model, self.declaration, task.region.table, self.device, example, exact)
 
-    def _fixed_by(self, trace: Trace, graph: fx.Graph, region: Region) -> Iterator[Limit]:
-        """The axes that the trace fixes or ties, although the model runs at other sizes too."""
+    def _fixed_by(
+        self, trace: Trace, graph: fx.Graph, region: Region, in_branch: bool
+    ) -> Iterator[Limit]:
+        """The axes that the trace fixes or ties, although the model runs at other sizes too.
+
+        If it does not, the declared ranges are in error. A branch's ranges are only narrowed.
+        """
         assumptions = self._assumptions(graph, region.symbols)
-        for guard in specializations(trace.program, self.table):
-            relation = region.symbols.adopt(guard.expr)
-            if assumptions.symbols.profiles and (place := assumptions.running(relation)):
-                yield Limit(guard.expr, f"{as_text(guard.expr)} (from {guard.origin})", place, True)
-                assumptions.symbols = assumptions.symbols.assuming(relation)
+        for guard in specializations(trace.program, self.table, all_ties=in_branch):
+            relation, text = region.symbols.adopt(guard.expr), as_text(guard.expr)
+            if not assumptions.symbols.profiles:
+                return
+            if guard.origin and (place := assumptions.running(relation)):
+                yield Limit(guard.expr, f"{text} (from {guard.origin})", place, is_branch=True)
+            elif in_branch:
+                anywhere = Place(region.profiles[0], region.symbols.domains[0].best)
+                yield Limit(guard.expr, text, anywhere, is_branch=False)
+            else:
+                continue
+            assumptions.symbols = assumptions.symbols.assuming(relation)
 
     def _narrowed(
-        self, region: Region, limit: Limit, rest: list[_Task], blaming: Assumptions | None = None
+        self,
+        region: Region,
+        branched: Region,
+        limit: Limit,
+        rest: list[_Task],
+        blaming: Assumptions | None = None,
     ) -> Region:
-        """The part within the limit. The other part joins `rest` if the model runs there."""
+        """The part within the limit. At a branch, the other side of `branched` joins `rest`."""
         if limit.place is None:
             return region.checking(limit.relation, limit.text)
         if limit.is_branch and self._may_split:
-            beyond = region.assuming(opposite := ~limit.relation, as_text(opposite))
+            beyond = branched.assuming(opposite := ~limit.relation, as_text(opposite))
             reason = f"Traced again for {as_text(opposite)}, since a trace needs {limit.text}."
             if beyond.profiles:
                 example = tuple(region.symbols.shapes(limit.place.point))
