@@ -126,7 +126,7 @@ def _drop_repeated_blocks(model: nn.Module) -> None:
     for name, container in list(model.named_modules()):
         # The members of other lists are often parallel branches, whose number is fixed.
         is_stack = isinstance(container, nn.ModuleList) and name.endswith("blocks")
-        if is_stack or isinstance(container, nn.Sequential):
+        if is_stack or type(container).forward is nn.Sequential.forward:
             for _, run in itertools.groupby(list(container.named_children()), kind):
                 for surplus, _ in list(run)[2:]:
                     delattr(container, surplus)
