@@ -32,6 +32,8 @@ START, END = "<!-- sweep -->\n", "<!-- /sweep -->"
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 HEAVY = {str(op) for op in kinds.MATMULS | kinds.CONVOLUTIONS}
+#: The experts of a mixture, in torch's op and in the one that transformers has for other types.
+HEAVY |= {"aten._grouped_mm", "transformers.grouped_mm_fallback"}
 #: An engine is right if its error against float32 is below this, or within this factor of eager's.
 SMALL_ERROR, TIMES_EAGER = 1e-2, 4
 
@@ -166,30 +168,29 @@ def table(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     passed = [row for row in rows.values() if passes(row)]
     whole = sum(row["engines"] == 1 and not row["in_pytorch"] for row in passed)
+    built = sum(row["built"] for row in passed)
     verdicts = [row["run"] for row in rows.values() if "run" in row]
-    if verdicts:
-        extent = f"{len(verdicts)} were run, and {verdicts.count('wrong')} of those were wrong."
-    else:
-        extent = "The engines were built" if results["built"] else "No engine was built"
-        extent += ", and **none was run on a GPU**."
+    wrong = f", of which {verdicts.count('wrong')} were wrong" if verdicts else ""
+    commits = " and ".join(dict.fromkeys(row["commit"] for row in rows.values()))
     lines = [
-        f"{len(passed)} of {len(rows)} architectures ({len(passed) / len(rows):.1%}) compile with "
-        f"their heavy ops in TensorRT, and {whole} are wholly in one engine.",
-        extent,
-        f"Measured at commit {results['commit']} on {results['machine']}, for {results['target']}, "
+        f"{len(passed)} of {len(rows)} architectures ({len(passed) / len(rows):.1%}) have their "
+        f"heavy ops in TensorRT, and {whole} are wholly in one engine.",
+        f"**Engines were built for {built}, and run on a GPU for {len(verdicts)}{wrong}.**",
+        f"Measured at commit {commits} on {results['machine']}, for {results['target']}, "
         f"with {versions}.",
         "",
-        "| Model | From | Heavy ops in TensorRT | Engines | Left in PyTorch | On a GPU |",
+        "| Model | From | Heavy ops in TensorRT | Engines | Left in PyTorch | Taken as far as |",
         "| --- | --- | --- | --- | --- | --- |",
     ]
-    for name, row in rows.items():
-        ops = dict.fromkeys(
-            op.removeprefix("aten.").split(".")[0] for op in row.get("in_pytorch", ())
-        )
-        outcome = "yes" if passes(row) else f"no: {row.get('failure', 'see left').split(':')[0]}"
-        cells = (name, row["library"], outcome, row.get("engines", ""))
-        cells += (", ".join(f"`{op}`" for op in ops), row.get("run", "not run"))
+    for name, row in sorted(rows.items(), key=lambda item: (item[1]["library"], item[0])):
+        left = row.get("in_pytorch", ())
+        ops = dict.fromkeys(f"`{op.split('.')[-2:][0]}`" for op in left)
+        stage = "" if "failure" in row else "build" if row["built"] else "network"
+        cells = (name, row["library"], "yes" if passes(row) else "**no**", row.get("engines", 0))
+        cells += (", ".join(ops), f"run: {row['run']}" if "run" in row else stage)
         lines.append(f"| {' | '.join(map(str, cells))} |")
+    if untried := [name for name in architectures() if name not in rows]:
+        lines += ["", f"Not tried, and not counted: {', '.join(untried)}."]
     return "\n".join(lines) + "\n"
 
 

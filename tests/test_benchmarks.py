@@ -1,6 +1,7 @@
 """The benchmarks' workloads fit their profiles, and their tables say what was measured."""
 
 import importlib
+import json
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,10 @@ def test_the_traffic_has_hundreds_of_shapes_that_the_buckets_hold(load):
     batches, lengths = zip(*(shapes := set(traffic.trace())), strict=True)
     assert len(shapes) > 250
     assert (max(batches), max(lengths)) <= (traffic.BUCKETS[0][-1], traffic.BUCKETS[1][-1])
+
+
+def test_the_table_of_models_is_that_of_the_sweep(load):
+    sweep = load("model_sweep")
+    results = json.loads(sweep.RESULTS.read_text())
+    assert sweep.table(results) in sweep.PAGE.read_text()
+    assert not sweep.passes({"engines": 2, "in_pytorch": {"aten.conv2d.default": "a reason"}})
