@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -95,3 +96,11 @@ def test_without_a_worker_the_build_runs_here_and_says_so(monkeypatch, caplog):
     isolation.warn_unprotected.cache_clear()
     check(torch.relu, (torch.randn(3),), cache=False)
     assert "would end this process" in caplog.text
+
+
+def test_a_busy_worker_ends_with_a_parent_that_is_killed():
+    with worker.borrowed() as process:
+        process.submit(time.sleep, 600)
+        process._channel.connection.shutdown(socket.SHUT_RDWR)  # as the parent's death does
+        assert process._process.wait(60) == 0
+        process.stop()

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import pickle
+import select
 import signal
 import socket
 import subprocess
@@ -277,6 +278,7 @@ def serve() -> None:
     global _parent
     _parent = _Channel(socket.socket(fileno=0))
     logging.getLogger("trtcompile").addHandler(_Forwarder())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     library()
@@ -284,6 +286,14 @@ def serve() -> None:
         while _is_held or _parent.has_more(_IDLE_SECONDS):
             _parent.send("done", *_answer(*_parent.receive()))
     os._exit(0)  # TensorRT and the driver need not clean up for a process that ends
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot stop a build, but its end of the socket closes."""
+    watch = select.poll()
+    watch.register(_parent.connection, select.POLLHUP)
+    watch.poll()
+    os._exit(0)
 
 
 def _answer(
