@@ -7,7 +7,7 @@ namespace trtcompile::cuda {
 namespace {
 
 constexpr unsigned kStreamNonBlocking = 1, kEventWithoutTiming = 2;
-constexpr int kCaptureRelaxed = 2;
+constexpr int kCaptureRelaxed = 2, kInvalidValue = 1;
 constexpr uintptr_t kPerThreadStream = 2;  // 0 and 1 both name the legacy default stream
 
 const SharedLibrary& library() {
@@ -37,6 +37,19 @@ struct Function {
   int (*unchecked)(Arguments...);
 };
 
+/// CUDA_MEMCPY2D, between two places on the device.
+struct RowCopy {
+  struct Side {
+    Side(const void* address, size_t pitch) : device(address), pitch(pitch) {}
+    size_t x = 0, y = 0;
+    int memory_type = 2;
+    const void *host = nullptr, *device, *array = nullptr;
+    size_t pitch;
+  } source, target;
+  size_t width, rows;
+};
+static_assert(sizeof(RowCopy) == 128);
+
 // Handles and device addresses are all pointer-sized, and enums are ints.
 struct Driver {
   Function<unsigned> init{"cuInit"};
@@ -51,7 +64,11 @@ struct Driver {
   Function<void*, const void*, size_t, Stream> copy{"cuMemcpyDtoDAsync_v2"};
   Function<void*, const void*, size_t, Stream> copy_to_device{"cuMemcpyHtoDAsync_v2"};
   Function<void*, const void*, size_t, Stream> copy_to_host{"cuMemcpyDtoHAsync_v2"};
+  Function<const RowCopy*, Stream> copy_rows{"cuMemcpy2DAsync_v2"};
+  Function<void*, unsigned char, size_t, Stream> fill_bytes{"cuMemsetD8Async"};
+  Function<void*, unsigned short, size_t, Stream> fill_halves{"cuMemsetD16Async"};
   Function<void*, unsigned, size_t, Stream> fill_words{"cuMemsetD32Async"};
+  Function<void*, size_t, unsigned, size_t, size_t, Stream> fill_rows{"cuMemsetD2D32Async"};
 
   Function<Stream*, unsigned> create_stream{"cuStreamCreate"};
   Function<Stream> destroy_stream{"cuStreamDestroy_v2"};
@@ -150,6 +167,29 @@ void copy_to_device(void* target, const void* source, size_t bytes, Stream strea
 
 void copy_to_host(void* target, const void* source, size_t bytes, Stream stream) {
   if (bytes) driver().copy_to_host(target, source, bytes, stream);
+}
+
+void copy_rows(void* target, size_t target_pitch, const void* source, size_t source_pitch,
+               size_t width, size_t rows, Stream stream) {
+  const RowCopy all{{source, source_pitch}, {target, target_pitch}, width, rows};
+  const int status = driver().copy_rows.unchecked(&all, stream);
+  if (status == 0) return;
+  if (status != kInvalidValue) fail(driver().copy_rows.name, status);
+  // The driver may refuse a pitch that it did not choose itself.
+  for (size_t row = 0; row < rows; ++row) {
+    copy(static_cast<char*>(target) + row * target_pitch,
+         static_cast<const char*>(source) + row * source_pitch, width, stream);
+  }
+}
+
+void fill(void* target, uint64_t bits, size_t element_size, size_t count, Stream stream) {
+  if (element_size == 1) return driver().fill_bytes(target, bits, count, stream);
+  if (element_size == 2) return driver().fill_halves(target, bits, count, stream);
+  const uint32_t low = bits, high = bits >> 32;
+  driver().fill_words(target, low, count * element_size / 4, stream);
+  if (element_size == 8 && high != low) {
+    driver().fill_rows(static_cast<char*>(target) + 4, 8, high, 1, count, stream);
+  }
 }
 
 void clear_word(void* target, Stream stream) { driver().fill_words(target, 0, 1, stream); }

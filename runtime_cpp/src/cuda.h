@@ -52,6 +52,11 @@ void synchronize(Stream stream);
 void copy(void* target, const void* source, size_t bytes, Stream stream);
 void copy_to_device(void* target, const void* source, size_t bytes, Stream stream);
 void copy_to_host(void* target, const void* source, size_t bytes, Stream stream);
+/// Copies `rows` runs of `width` bytes. A pitch is the distance between two, in bytes.
+void copy_rows(void* target, size_t target_pitch, const void* source, size_t source_pitch,
+               size_t width, size_t rows, Stream stream);
+/// Sets `count` elements of 1, 2, 4 or 8 bytes to the low bytes of `bits`.
+void fill(void* target, uint64_t bits, size_t element_size, size_t count, Stream stream);
 /// Unlike a kernel, this lets nothing overlap the work that is before it on the stream.
 void clear_word(void* target, Stream stream);
 

@@ -44,6 +44,29 @@ void ProfileTable::check_index(int profile) const {
   }
 }
 
+std::vector<Input> ProfileTable::in_order(const std::vector<NamedInput>& named) const {
+  const auto refusal = [&](const char* problem, std::string_view name) {
+    std::string known;
+    for (const InputSpec& spec : inputs_) known += (known.empty() ? "" : ", ") + spec.name;
+    return Error("The call " + std::string(problem) + " input '" + std::string(name) +
+                 "'. The inputs are (" + known + ").");
+  };
+  std::vector<Input> ordered(inputs_.size());
+  std::vector<bool> is_given(inputs_.size());
+  for (const auto& [name, value] : named) {
+    size_t index = 0;
+    while (index < inputs_.size() && inputs_[index].name != name) ++index;
+    if (index == inputs_.size()) throw refusal("has the unknown", name);
+    if (is_given[index]) throw refusal("repeats", name);
+    ordered[index] = value;
+    is_given[index] = true;
+  }
+  for (size_t index = 0; index < inputs_.size(); ++index) {
+    if (!is_given[index]) throw refusal("lacks", inputs_[index].name);
+  }
+  return ordered;
+}
+
 int ProfileTable::select(const Input* inputs, size_t count, int pinned) const {
   if (pinned != kAuto) check_index(pinned);
   check_kinds(inputs, count);

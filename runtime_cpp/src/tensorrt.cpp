@@ -61,6 +61,7 @@ constexpr Method<50, Name(Name)> aliased_input;
 }  // namespace engine
 namespace config {
 constexpr Method<3, void(int32_t)> set_allocation;
+// The rest, and the cache, are RTX's alone.
 constexpr Method<5, Object*()> create_cache;
 constexpr Method<6, bool(Object*)> set_cache;
 constexpr Method<8, void(int32_t)> set_specialization;
@@ -138,10 +139,18 @@ Shape resolved(const std::string& action, Call call) {
   return Shape(dims.sizes, dims.rank);
 }
 
+/// Of a version that check_version() takes. Only RTX compiles kernels at run time.
+bool is_rtx(int32_t version) { return version < 100000; }
+
+std::string dotted(int32_t version) {
+  return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
+         std::to_string(version % 100);
+}
+
 struct Library {
   explicit Library(const std::string& path) {
     const SharedLibrary library(
-        path, "Put TensorRT-RTX 1.6 on the loader's path, or give load_tensorrt() its path.");
+        path, "Put TensorRT on the loader's path, or give load_tensorrt() its path.");
     check_version(version = library.function<int32_t()>("getInferLibVersion")());
     create_runtime = library.function<Object*(Logger*, int32_t)>("createInferRuntime_INTERNAL");
     logger = new Logger;  // never freed, since it must outlive every runtime
@@ -165,12 +174,18 @@ void Destroy::operator()(Object* object) const {
 
 void load(const std::string& path) { library(path); }
 
+std::string release() {
+  const int32_t version = library().version;
+  return (is_rtx(version) ? "TensorRT-RTX " : "TensorRT ") + dotted(version);
+}
+
 void check_version(int32_t version) {
-  if (version / 100 != 106) {
-    throw TensorRTError("The C++ runtime knows only TensorRT-RTX 1.6, but this library is " +
-                        std::to_string(version / 10000) + "." +
-                        std::to_string(version / 100 % 100) + "." + std::to_string(version % 100) +
-                        ".");
+  const int32_t series = version / 100;
+  if (series != 106 && series != 107 && (series < 1100 || series > 1104)) {
+    throw TensorRTError(
+        "The C++ runtime knows only TensorRT-RTX 1.6 and 1.7, and TensorRT 11.0 to 11.4, but this "
+        "library is " +
+        dotted(version) + ".");
   }
 }
 
@@ -217,10 +232,14 @@ Engine::Engine(std::string_view plan, bool specialize_kernels, std::string_view 
   engine_ = created<PlanError>(
       "deserialize it", [&] { return runtime::deserialize(runtime_, plan.data(), plan.size()); });
   config_ = created("create a runtime config", [&] { return engine::create_config(engine_); });
+  checked("configure the engine", [&] {
+    config::set_allocation(config_, kUserManagedScratch);
+    return true;
+  });
+  if (!is_rtx(loaded.version)) return;
   kernels_ = created("create a kernel cache", [&] { return config::create_cache(config_); });
   add_kernels(kernels);
   checked("configure the engine", [&] {
-    config::set_allocation(config_, kUserManagedScratch);
     // The default strategy specializes in the background, and a graph captured meanwhile would
     // keep the generic kernels for good.
     config::set_specialization(config_, specialize_kernels ? kSpecializeEagerly : kSpecializeNever);
@@ -275,13 +294,14 @@ std::optional<std::string> Engine::aliased_input(const std::string& output) cons
 }
 
 std::string Engine::kernels() const {
+  if (!kernels_) return {};
   const Handle bytes = created("save its kernels", [&] { return cache::serialize(kernels_); });
   const size_t size = memory::size(bytes);
   return size ? std::string(memory::data(bytes), size) : std::string();
 }
 
 void Engine::add_kernels(std::string_view kernels) const {
-  if (!kernels.empty()) cache::deserialize(kernels_, kernels.data(), kernels.size());
+  if (kernels_ && !kernels.empty()) cache::deserialize(kernels_, kernels.data(), kernels.size());
 }
 
 Context Engine::create_context() const {

@@ -20,6 +20,9 @@ using Handle = std::unique_ptr<Object, Destroy>;
 /// Loads the library, once: after the first success the path is ignored.
 void load(const std::string& path);
 
+/// Of the loaded library, as in "TensorRT-RTX 1.6.1".
+std::string release();
+
 /// Throws unless this value of getInferLibVersion() has the layout that these classes assume.
 void check_version(int32_t version);
 

@@ -213,6 +213,21 @@ void streams_take_turns() {
   CHECK(client.trace(3) == "wait launch");
 }
 
+void inputs_bind_by_name() {
+  Engine engine("");
+  Client client(engine);
+  const DeviceBuffer memory(sizeof(float));
+  *floats(memory) = 3;
+  const NamedInput x{"x", {memory.data(), {1}}}, n{"size:0", Input::integer(5)};
+  const NamedInput count{"count", {client.count.data(), {1}}};
+  engine.run_named({count, n, x}, client);
+  CHECK(*floats(client.y) == 15 && *floats(client.count) == 1);
+  CHECK_THROWS(Error, "lacks input 'x'", engine.run_named({count, n}, client));
+  CHECK_THROWS(Error, "repeats input 'x'", engine.run_named({count, n, x, x}, client));
+  CHECK_THROWS(Error, "unknown input 'z'. The inputs are (x, size:0, count)",
+               engine.run_named({{"z", x.value}}, client));
+}
+
 void pins() {
   Engine engine("");
   Client client(engine);
@@ -284,6 +299,7 @@ int main() {
   a_plan_with_a_shape_tensor_is_never_captured();
   streams_take_turns();
   pins();
+  inputs_bind_by_name();
   declared_ranges_replace_those_of_the_plan();
   bad_memory_is_refused();
   threads_share_an_engine();

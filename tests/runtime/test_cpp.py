@@ -1,13 +1,13 @@
 """The extension agrees with Python without a GPU, and the runtime works without Python."""
 
 import importlib.util
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from native import build, installed, shell
 from torch._subclasses import FakeTensorMode
 
 import trtcompile
@@ -16,8 +16,6 @@ from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import AUTO, InputSpec, ProfileTable
 from trtcompile.runtime.executors import cpp
 from trtcompile.target.library import DTYPES
-
-SOURCE = Path(__file__).parents[2] / "runtime_cpp"
 
 
 def test_the_extension_loads_tensorrt_without_a_driver():
@@ -88,27 +86,18 @@ def test_only_plain_dense_aligned_memory_is_bound():
         assert not is_bindable(bad), bad
 
 
-def shell(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, f"{command} gave {done.returncode}:\n{done.stdout}{done.stderr}"
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    """The example, built as a user would build it: against the installed CMake package."""
-    root = tmp_path_factory.mktemp("cmake")
-    shell("cmake", "-S", SOURCE, "-B", root / "runtime", "-DCMAKE_BUILD_TYPE=Debug")
-    shell("cmake", "--build", root / "runtime", "--parallel", 4)
-    shell("cmake", "--install", root / "runtime", "--prefix", root / "prefix")
-    prefix = f"-DCMAKE_PREFIX_PATH={root / 'prefix'}"
-    shell("cmake", "-S", SOURCE / "examples", "-B", root / "example", prefix)
-    shell("cmake", "--build", root / "example")
-    return root / "example" / "two_profiles"
+def example():
+    """The examples, built as a user would build them: against the installed CMake package."""
+    prefix = f"-DCMAKE_PREFIX_PATH={installed()}"
+    return build("examples", "runtime_cpp/examples", prefix) / "two_profiles"
 
 
-def test_the_example_links_neither_python_nor_torch(example):
-    libraries = [line.split()[0] for line in shell("ldd", example).splitlines()]
+@pytest.mark.parametrize("name", ["two_profiles", "generate"])
+def test_the_examples_link_neither_python_nor_torch(example, name):
+    if not example.with_name(name).exists():
+        pytest.skip("needs libjansson-dev and libxxhash-dev")
+    libraries = [line.split()[0] for line in shell("ldd", example.with_name(name)).splitlines()]
     assert any(name.startswith("libc.") for name in libraries)
     words = ("python", "torch", "c10", "cuda", "tensorrt")
     assert not [name for name in libraries if any(word in name for word in words)]

@@ -113,6 +113,8 @@ def test_inspect(run):
     assert status == 0
     for expected in ("many x=2:8:16,3 extra['bias']=3", "aten.lgamma", "engine_0", ".data"):
         assert expected in out
+    assert "engine_0     takes (x, extra_bias), gives (" in out
+    assert "runs in C++  no; it needs PyTorch for aten::lgamma" in out
     assert "Runtime" not in out
     assert json.loads(run("inspect model.trtc --json")[1])["table"]["profiles"] == ["one", "many"]
 
@@ -120,7 +122,7 @@ def test_inspect(run):
 def test_extract(run, folder):
     status, out, err = run("extract model.trtc -o plans/raw")
     assert (status, out) == (0, "plans/raw/engine_0.engine\n")
-    assert "PyTorch" in err
+    assert "PyTorch" in err and "engine_0 takes (x, extra_bias)" in err
     assert (folder / out.strip()).read_bytes() == trtcompile.load("model.trtc").engines[0].plan
 
 

@@ -16,6 +16,7 @@
 namespace trtcompile {
 
 inline constexpr const char* kTensorRTLibrary = "libtensorrt_rtx.so.1";
+inline constexpr const char* kStandardTensorRTLibrary = "libnvinfer.so.11";
 
 /// Loads TensorRT, unless it is loaded already. Without this call the first engine asks the
 /// loader for kTensorRTLibrary. Throws if the library is missing or of an unknown version.
@@ -91,6 +92,12 @@ class Engine {
   int run(const std::vector<Input>& inputs, Caller& caller, Stream stream = nullptr,
           int profile = kAuto) {
     return run(inputs.data(), inputs.size(), caller, stream, profile);
+  }
+
+  /// With the inputs by their names in spec(), in any order.
+  int run_named(const std::vector<NamedInput>& inputs, Caller& caller, Stream stream = nullptr,
+                int profile = kAuto) {
+    return run(spec().table.in_order(inputs), caller, stream, profile);
   }
 
   /// Hands over the leases of the graphs that callers have captured on this stream. Drop the result

@@ -24,4 +24,24 @@ struct PlanError : TensorRTError {
   using TensorRTError::TensorRTError;
 };
 
+/// A saved model is unreadable, damaged, or no file of trtcompile's.
+struct FileError : Error {
+  using Error::Error;
+};
+
+/// A saved model is of a newer format, or was built by another version of TensorRT.
+struct VersionError : FileError {
+  using FileError::FileError;
+};
+
+/// A saved model has ops that only PyTorch can run.
+struct UnsupportedModel : Error {
+  using Error::Error;
+};
+
+/// An engine does not give the results that were saved with it.
+struct Mismatch : Error {
+  using Error::Error;
+};
+
 }  // namespace trtcompile

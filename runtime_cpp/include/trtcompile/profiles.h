@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "trtcompile/tensor.h"
@@ -22,6 +23,12 @@ struct InputSpec {
   std::vector<ShapeRange> ranges;  ///< By profile.
 };
 
+/// An input by its name, so that a call need not know the order.
+struct NamedInput {
+  std::string_view name;
+  Input value;
+};
+
 /// What each profile allows of each input.
 class ProfileTable {
  public:
@@ -32,6 +39,9 @@ class ProfileTable {
 
   /// Throws unless there is a profile with this index.
   void check_index(int profile) const;
+
+  /// In the order of inputs(). Throws unless each of those is named once, and no other.
+  std::vector<Input> in_order(const std::vector<NamedInput>& named) const;
 
   /// The first profile that holds the inputs, or `pinned` if it does. Allocates only to throw.
   int select(const Input* inputs, size_t count, int pinned = kAuto) const;

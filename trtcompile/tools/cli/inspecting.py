@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtcompile import TrtCompileError
-from trtcompile.artifact.format import container, files, tables
+from trtcompile.artifact.format import container, cpp_support, files, tables
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import ProfileTable
 from trtcompile.tools.cli.terminal import print_rows
@@ -43,6 +43,9 @@ def inspect(arguments: Any) -> None:
         rows |= {"buckets": " ".join(buckets)} if buckets else {}
         rows |= {f"condition {i}": condition.text for i, condition in enumerate(table.conditions)}
         rows |= _variants(document)
+        rows |= {x["name"]: _bindings(x) for x in document["engines"]}
+        obstacles = ", ".join(cpp_support.needs_torch(document))
+        rows["runs in C++"] = f"no; it needs PyTorch for {obstacles}" if obstacles else "yes"
         report = tables.decode_report(document["report"])
     print_rows(rows)
     print(f"\n{report}")
@@ -53,7 +56,8 @@ def extract(arguments: Any) -> None:
     document, parts = files.read(arguments.model)
     with container.well_formed(arguments.model):
         plans = [parts[container.index(x["plan"], len(parts))] for x in document["engines"]]
-        notes = list(_notes(document))
+        notes = [f"{x['name']} {_bindings(x)}" for x in document["engines"]]
+        notes += _notes(document)
     if not plans:
         raise TrtCompileError(f"{arguments.model} has no engine: all of it runs in PyTorch.")
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -95,6 +99,12 @@ def _variants(document: Any) -> dict[str, str]:
 
 def _shapes(table: ProfileTable, profile: int) -> str:
     return " ".join(f"{x.name}={','.join(map(_axis, x.ranges[profile]))}" for x in table.inputs)
+
+
+def _bindings(engine: Any) -> str:
+    """In the plan's own order, which in format 1 need not be that of the call."""
+    inputs = ", ".join(x["name"] for x in engine["table"]["inputs"])
+    return f"takes ({inputs}), gives ({', '.join(x['name'] for x in engine['outputs'])})"
 
 
 def _axis(axis: Range) -> str:

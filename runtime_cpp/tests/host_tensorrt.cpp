@@ -1,78 +1,10 @@
-// Work runs at once, unless a graph is recording it.
-#include "host_device.h"
-
-#include <cstdlib>
+// Stands in for src/tensorrt.cpp, with the one plan that host_device.h describes.
 #include <cstring>
 #include <map>
-#include <utility>
 
-#include "cuda.h"
+#include "host_device.h"
 #include "tensorrt.h"
 #include "trtcompile/errors.h"
-
-namespace {
-
-using Work = std::vector<std::function<void()>>;
-
-std::string trace;
-Work* recording = nullptr;
-
-void note(const std::string& word) { trace += (trace.empty() ? "" : " ") + word; }
-
-}  // namespace
-
-std::string host_device::take_trace() { return std::exchange(trace, ""); }
-
-namespace trtcompile::cuda {
-
-Context primary_context(int) { return nullptr; }
-OnDevice::OnDevice(Context) {}
-OnDevice::~OnDevice() {}
-OutsideCapture::OutsideCapture() : mode_(0) {}
-OutsideCapture::~OutsideCapture() {}
-void clean_up(Context, const std::function<void()>& release) noexcept { release(); }
-
-bool is_default(Stream stream) { return !stream; }
-bool is_capturing(Stream stream) { return stream == host_device::kCapturing; }
-bool is_green(Stream stream) { return stream == host_device::kGreen; }
-void synchronize(Stream) {}
-
-void copy(void* target, const void* source, size_t bytes, Stream) {
-  if (bytes) std::memcpy(target, source, bytes);
-}
-void copy_to_device(void* to, const void* from, size_t bytes, Stream) { copy(to, from, bytes, {}); }
-void copy_to_host(void* to, const void* from, size_t bytes, Stream) { copy(to, from, bytes, {}); }
-void clear_word(void* target, Stream) { std::memset(target, 0, sizeof(uint32_t)); }
-
-Handle allocate(Context, size_t bytes) {
-  void* address = nullptr;
-  if (posix_memalign(&address, kAlignment, bytes)) throw TensorRTError("Out of memory.");
-  return Handle(address, std::free);
-}
-Handle create_stream(Context) { return std::make_shared<char>(); }
-
-Fence::Fence(Context) {}
-void Fence::mark(Stream stream) { marked_ = stream; }
-void Fence::wait(Stream stream) {
-  if (stream != marked_) note("wait");
-}
-void Fence::synchronize() const {}
-
-Graph::Graph(Context, Stream, const std::function<void()>& enqueue) {
-  if (host_device::refuse_captures) throw TensorRTError("Refused.");
-  const auto work = std::make_shared<Work>();
-  recording = work.get();
-  enqueue();
-  recording = nullptr;
-  executable_ = work;
-}
-
-void Graph::launch(Stream) const {
-  note("launch");
-  for (const auto& step : *static_cast<Work*>(executable_.get())) step();
-}
-
-}  // namespace trtcompile::cuda
 
 namespace trtcompile::tensorrt {
 
@@ -89,7 +21,9 @@ void Destroy::operator()(Object* object) const {
 }
 void load(const std::string&) {}
 
-void Context::set_profile(int profile, Stream) { note("context" + std::to_string(profile)); }
+void Context::set_profile(int profile, Stream) {
+  host_device::note("context" + std::to_string(profile));
+}
 void Context::set_nvtx_verbosity(int) {}
 void Context::set_input_shape(const std::string& name, const Shape& shape) {
   if (name == "x") handle_->shape = shape;
@@ -120,8 +54,7 @@ void Context::enqueue(const std::string&, Stream stream) {
     for (size_t i = 0; i < bound.shape.elements(); ++i) floats("y")[i] = floats("x")[i] * n;
     *floats("new_count") = *floats("count") + 1;
   };
-  note(recording ? "capture" : "enqueue");
-  recording ? recording->push_back(step) : step();
+  host_device::enqueue(step);
 }
 
 Engine::Engine(std::string_view, bool, std::string_view) {}
