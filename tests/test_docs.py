@@ -37,6 +37,8 @@ def _sandbox(tmp_path, monkeypatch):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.stem
 )
 def test_the_blocks_of_a_page_run(page):
+    if page.stem == "executorch":
+        pytest.importorskip("executorch")
     text, namespace = page.read_text(), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python")

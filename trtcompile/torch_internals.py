@@ -59,6 +59,7 @@ _LAZY = {
     "TensorProperty": "torch._dynamo.source:TensorProperty",
     "TensorPropertySource": "torch._dynamo.source:TensorPropertySource",
     "TracingContext": "torch._guards:TracingContext",
+    "NamedDataStore": "executorch.exir._serialize._named_data_store:NamedDataStore",
     "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
     "begin_allocating_to_pool": "torch._C:_cuda_beginAllocateCurrentStreamToPool",
     "end_allocating_to_pool": "torch._C:_cuda_endAllocateToPool",

@@ -26,6 +26,7 @@ _LIBRARY = torch.library.Library("trtcompile", "FRAGMENT")
 #: `key` finds the module in this process. Elsewhere it is loaded from `file`, the bytes of `save`.
 _COMMON = "str key, Tensor? file, str layout, Tensor[] tensors, SymInt[] ints"
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would not see a new pin
+# An empty tensor leads the results. ExecuTorch takes the `len` of the first, which fixes its size.
 _LIBRARY.define(f"call({_COMMON}) -> Tensor[]", tags=_TAGS)
 # Torch cannot functionalize an operator that both writes and returns a list.
 _LIBRARY.define(
@@ -67,15 +68,28 @@ def call_untraced(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def call_traced(key: str, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
     """The flat outputs, through one of the operators."""
     kinds, layout, results, is_exporting = _interface(key)
-    tensors = [x.detach() for x, kind in zip(inputs, kinds, strict=True) if kind == "t"]
+    target = key, _file(key) if is_exporting else None, layout
+    return emit_call(target, kinds, results, inputs, state)
+
+
+def emit_call(
+    target: tuple[str, torch.Tensor | None, str],
+    kinds: str,
+    results: Sequence[Any],
+    inputs: Sequence[Any],
+    state: Sequence[torch.Tensor] = (),
+) -> list[Any]:
+    """`target` holds the operators' first three arguments, and the rest are of an `Interface`."""
+    tensors = [x for x, kind in zip(inputs, kinds, strict=True) if kind == "t"]
+    tensors = [x.detach() if x.requires_grad else x for x in tensors]
     ints = [x for x, kind in zip(inputs, kinds, strict=True) if kind == "i"]
     written = [x for x, kind in zip(inputs, kinds, strict=True) if kind == "w"] + list(state)
-    arguments = key, _file(key) if is_exporting else None, layout, tensors, ints
+    arguments = *target, tensors, ints
     if written:
-        outputs = _empty_outputs(_parsed(layout), tensors, ints, written)
+        outputs = _empty_outputs(_parsed(target[2]), tensors, ints, written)
         torch.ops.trtcompile.call_into.default(*arguments, written, outputs)
     else:
-        outputs = torch.ops.trtcompile.call.default(*arguments)
+        outputs = torch.ops.trtcompile.call.default(*arguments)[1:]
     remaining, shapes = iter(outputs), _shapes(inputs)
     return [
         next(remaining) if dtype else formula.evaluate(shape[0], shapes) for dtype, shape in results
@@ -153,7 +167,7 @@ def _empty_outputs(layout: Any, tensors: Any, ints: Any, written: Any) -> list[t
 
 @torch.library.register_fake("trtcompile::call", lib=_LIBRARY)
 def _shape_function(key: str, file: Any, layout: str, tensors: Any, ints: Any) -> Any:
-    return _empty_outputs(_parsed(layout), tensors, ints, ())
+    return [torch.empty(0, device="cpu"), *_empty_outputs(_parsed(layout), tensors, ints, ())]
 
 
 torch.library.register_fake("trtcompile::call_into", lambda *_: None, lib=_LIBRARY)
@@ -169,7 +183,7 @@ def _run(key: str, file: Any, layout: str, tensors: Any, ints: Any, written: Any
 @torch.library.impl(_LIBRARY, "call", "CompositeExplicitAutograd")
 def _call(key: str, file: Any, layout: str, tensors: Any, ints: Any) -> list[torch.Tensor]:
     """Torch relies on results that have the declared strides, and memory of their own."""
-    outputs, taken = [], {storage_id(x) for x in tensors}
+    outputs, taken = [torch.empty(0, device="cpu")], {storage_id(x) for x in tensors}
     results = _run(key, file, layout, tensors, ints, ())
     for x, (*_, order) in zip(results, _parsed(layout)[1], strict=True):
         x = x.clone() if storage_id(x) in taken or x.storage_offset() else x
