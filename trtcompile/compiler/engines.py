@@ -94,7 +94,8 @@ class Draft:
                 raise TensorRTError(f"At {blamed}: {error}") from error
             raise
         if self.job.runs_on_reference:
-            evaluator = Evaluator(net.recorder.definition.network, net.recorder.weights_by_layer())
+            network, weights = net.recorder.definition.network, net.recorder.weights_by_layer()
+            evaluator = Evaluator(network, weights, self.job.target.may_have_tf32)
         cache = Cache.of(self.job.options)
         reread = rereader(cache.folder / self.key, plan) if cache and self.key else None
         return EngineArtifact(self.spec, plan, evaluate=evaluator, reread=reread)

@@ -1,5 +1,6 @@
 """Runs a TensorRT network on the CPU, layer by layer, checking each result against TensorRT's."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from trtcompile.errors import TensorRTError
 from trtcompile.reference import arithmetic, indexing, movement, spatial, transformer  # noqa: F401
 from trtcompile.reference.loops import fold_loops
-from trtcompile.reference.rounding import widen_attention_scores
+from trtcompile.reference.rounding import HAS_TF32, widen_attention_scores
 from trtcompile.reference.steps import Declared, Step, Weights, note_last_uses, read_steps
 from trtcompile.target.library import (
     checked,
@@ -25,7 +26,8 @@ class Evaluator:
     network is not needed after construction, and calls share no state.
     """
 
-    def __init__(self, network: Any, weights: Weights) -> None:
+    def __init__(self, network: Any, weights: Weights, has_tf32: bool = True) -> None:
+        self._has_tf32 = has_tf32
         with checked("describe the network"):
             inputs = [network.get_input(i) for i in range(network.num_inputs)]
             self._inputs = [Declared.of(tensor) for tensor in inputs]
@@ -51,7 +53,8 @@ class Evaluator:
         """Returns fresh outputs in network order, except that an updated KV cache is its input."""
         self._check(inputs)
         values = dict(inputs)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), contextlib.ExitStack() as stack:
+            stack.callback(HAS_TF32.reset, HAS_TF32.set(self._has_tf32))
             for step in self._steps:
                 _run(step, values)
         outputs = {

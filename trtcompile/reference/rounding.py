@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -18,11 +19,13 @@ _BLOCK = 16
 #: What TF32 lacks of float32.
 _DROPPED_BITS = 13
 _POINTWISE = ("CAST", "ELEMENTWISE", "SELECT")
+#: Of the GPU that the evaluation in progress stands for.
+HAS_TF32 = ContextVar("has_tf32", default=True)
 
 
 def factor(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As a product of this type reads it: float32 is rounded to TF32, whatever the flags say."""
-    if dtype != torch.float32 or not Quirk.TF32_ROUNDING.affects(library()):
+    if dtype != torch.float32 or not HAS_TF32.get() or not Quirk.TF32_ROUNDING.affects(library()):
         return x
     half_step = 1 << _DROPPED_BITS - 1
     bits = (x.view(torch.int32) + half_step).bitwise_and_(-2 * half_step)

@@ -49,7 +49,8 @@ def _leak_all() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-os.register_at_fork(after_in_child=_leak_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_all)
 
 
 @functools.cache

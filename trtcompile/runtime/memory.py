@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import os
 
 import torch
 
 #: Only glibc has it.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None
 
 
 def release_host_memory() -> None:

@@ -85,4 +85,6 @@ def _choose(device: torch.device, wanted: str) -> tuple[str, str]:
         return "reference", "the model is on the CPU"
     if problem := cpp.why_unusable():
         return "python", problem
+    if not library().is_rtx or library().release[:2] != (1, 6):
+        return "python", f"the C++ runtime has not been tested with {library()}"
     return "cpp", "the fastest that is usable"

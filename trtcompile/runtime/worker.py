@@ -207,6 +207,8 @@ def _take() -> Worker:
         if worker.is_usable:
             return worker
         worker.stop()
+    if os.name != "posix":
+        raise NoWorker("this system cannot pass a socket as standard input")
     if not sys.executable or getattr(sys, "frozen", False):
         raise NoWorker("this program has no Python interpreter to start")
     try:
@@ -250,7 +252,8 @@ def _disown_all() -> None:
     _idle.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 # All that follows runs in the worker.

@@ -12,6 +12,7 @@ from trtcompile.target.quirks import Quirk
 from trtcompile.target.selection import Capability, Library
 
 IGNORE_VARIABLE = "TRTCOMPILE_IGNORE_QUIRKS"
+TURING = "7.5"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Target:
                     f"compute_capabilities holds {name!r}, but {library()} builds for {choices}. "
                     "Leave the option out for the default targets."
                 )
+        if not compute_capabilities and library().is_rtx and _capability(device) == (7, 5):
+            compute_capabilities = (TURING,)  # which the default targets leave out
         is_current = "current" in compute_capabilities
         if is_current and (len(compute_capabilities) > 1 or not torch.cuda.is_available()):
             raise TrtCompileError(
@@ -73,6 +76,11 @@ class Target:
     @classmethod
     def for_running(cls, device: torch.device) -> "Target":
         return cls(library(), (), _capability(device), Precision.current(), _ignored())
+
+    @property
+    def may_have_tf32(self) -> bool:
+        """Turing has neither TF32 nor bfloat16."""
+        return set(self.compute_capabilities) != {TURING} and self.gpu != (7, 5)
 
     def has(self, quirk: Quirk) -> bool:
         """Whether to take the quirk's workaround."""

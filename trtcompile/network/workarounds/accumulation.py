@@ -2,9 +2,11 @@
 
 import torch
 
+from trtcompile.errors import Unsupported
 from trtcompile.network.tensor import Tensor, broadcast, concat
 from trtcompile.target.library import trt
 from trtcompile.target.quirks import Quirk
+from trtcompile.target.target import TURING
 
 
 def matmul(a: Tensor, b: Tensor, transpose: bool) -> Tensor:
@@ -36,7 +38,8 @@ def matmul(a: Tensor, b: Tensor, transpose: bool) -> Tensor:
 
 def needs_splitting(x: Tensor, allows_tf32: bool) -> bool:
     """Whether a matmul or convolution of `x` would be rounded to TF32 against the user's wish."""
-    return x.dtype == torch.float32 and not allows_tf32 and x.net.target.has(Quirk.TF32_ROUNDING)
+    rounds = x.net.target.has(Quirk.TF32_ROUNDING) and x.net.target.may_have_tf32
+    return x.dtype == torch.float32 and not allows_tf32 and rounds
 
 
 def split_factors(a: Tensor, b: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -44,6 +47,10 @@ def split_factors(a: Tensor, b: Tensor) -> list[tuple[Tensor, Tensor]]:
 
     TF32 keeps 11 bits of each factor, and the sum is good to about 20.
     """
+    if TURING in a.net.target.compute_capabilities:
+        raise Unsupported(
+            "exact float32 on later GPUs takes bfloat16, which Turing lacks; build for 7.5 alone"
+        )
     (a_high, _, a_low), (b_high, b_finite, b_low) = _split(a), _split(b)
     return [(a_low, b_finite), (_zero_where_infinite(a, a_high), b_low), (a_high, b_high)]
 

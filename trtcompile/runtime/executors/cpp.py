@@ -28,11 +28,11 @@ def _extension() -> Any:
 @functools.cache
 def why_unusable() -> str | None:
     """Why the C++ runtime cannot be used, if it cannot."""
-    if not library().is_rtx:
+    if not library().is_rtx and library().release[0] != 11:
         return f"the C++ runtime does not know {library()}"
     try:
         # By its bare name, the loader finds the library that `library()` has just loaded.
-        _extension().load_tensorrt()
+        _extension().load_tensorrt(*() if library().is_rtx else ("libnvinfer.so.11",))
     except ModuleNotFoundError:
         return "the C++ extension was not built; install a C++17 compiler and then trtcompile again"
     except (ImportError, TensorRTError) as error:
