@@ -16,7 +16,7 @@ ORDER = [
     *("errors", "torch_internals", "aliases", "options", "target", "profiles", "artifact", "cache"),
     "runtime",
     *("reference", "graph", "lowering", "network", "converters", "partition", "compiler", "trials"),
-    *("frontend", "integrations", "tools", "__init__", "__main__"),
+    *("frontend", "integrations", "tools", "cli", "__init__", "__main__"),
 ]
 
 

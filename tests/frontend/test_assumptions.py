@@ -321,3 +321,17 @@ def test_a_recurrent_layer_takes_any_sequence_length():
 def test_made_up_pivots_never_reach_a_kernel_that_trusts_them(pivots):
     with pytest.raises(BadIndex), CheckedIndices():
         torch.lu_unpack(torch.eye(3), torch.tensor(pivots, dtype=torch.int32))
+
+
+def test_a_branch_on_the_length_of_a_mask_costs_no_copy_of_the_weights():
+    def masked(x, mask):
+        if mask.shape[0] < x.shape[0]:
+            mask = torch.nn.functional.pad(mask, (0, x.shape[0] - mask.shape[0]))
+        return x * mask[torch.arange(x.shape[0], device=x.device)]
+
+    alike, longer = ranged(((2, 4, 8),)), ranged(((2, 4, 9),))
+    even, uneven = (torch.randn(5), torch.randn(5)), (torch.randn(5), torch.randn(3))
+    fast = check(masked, even, inputs=[alike, alike])
+    with pytest.raises(ProfileError, match="declared alike"):
+        fast(*on_device(uneven))
+    check(masked, even, uneven, inputs=[alike, longer], engines=2)

@@ -1,10 +1,11 @@
-"""Finds the bucketed axes that must be padded along with another, though no op ties them.
+"""Finds the axes that are meant to equal another, though no op ties them.
 
 A Hugging Face model only indexes its attention mask, so it would take one that is longer than the
-ids. With buckets of its own, the mask would multiply the shapes and uncover the ids' padding.
+ids. With buckets of its own, the mask would multiply the shapes and uncover the ids' padding. And
+each branch on which of the two is longer would cost a copy of the weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sympy
 from torch import fx
@@ -18,11 +19,11 @@ _SELECTING = kinds.packets("index _unsafe_index index_select gather narrow slice
 
 
 def followers(
-    graph: fx.Graph, symbols: Symbols, ladders: Sequence[Ladders]
+    graph: fx.Graph, symbols: Symbols, axes: Collection[sympy.Basic], ladders: Sequence[Ladders]
 ) -> dict[sympy.Symbol, sympy.Symbol]:
-    """Maps each axis that is only selected from to the nearest with its ranges and buckets."""
-    bucketed = [symbol for symbol in symbols.ranges if any(symbol in x for x in ladders)]
-    if len(bucketed) < 2:
+    """Maps each of `axes` that is only selected from to the nearest that is declared alike."""
+    ordered = [symbol for symbol in symbols.ranges if symbol in axes]
+    if len(ordered) < 2:
         return {}
     used = _used_whole(graph, symbols)
 
@@ -30,8 +31,8 @@ def followers(
         return symbols.ranges[symbol], [ladder.get(symbol) for ladder in ladders]
 
     found = {}
-    for index, symbol in enumerate(bucketed):
-        nearest_first = (*reversed(bucketed[:index]), *bucketed[index:])
+    for index, symbol in enumerate(ordered):
+        nearest_first = (*reversed(ordered[:index]), *ordered[index:])
         alike = (x for x in nearest_first if x in used and declaration(x) == declaration(symbol))
         if symbol not in used and (leader := next(alike, None)) is not None:
             found[symbol] = leader

@@ -45,7 +45,8 @@ class Job:
 
     @functools.cached_property
     def followers(self) -> dict[sympy.Symbol, sympy.Symbol]:
-        return followers.followers(self.graph, self.symbols, self._declared_ladders)
+        bucketed = {symbol for ladder in self._declared_ladders for symbol in ladder}
+        return followers.followers(self.graph, self.symbols, bucketed, self._declared_ladders)
 
     @functools.cached_property
     def fixed_points(self) -> list[tuple[int, Point]]:

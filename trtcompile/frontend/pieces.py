@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from trtcompile.compiler.followers import followers
 from trtcompile.errors import ProfileError
 from trtcompile.frontend.assumptions import Assumptions, Limit, Place
 from trtcompile.frontend.attributes import Changes
@@ -129,8 +131,9 @@ class Tracer:
             if limit.place and limit.is_branch and self.strict and not self.eager:
                 fix = "Narrow the profile, or compile the nn.Module, which can be traced again."
                 raise assumptions.error(limit.place, limit.text, fix)
-            region = self._narrowed(region, branched, limit, rest, assumptions)
-            if limit.is_branch:
+            tie = self._may_split and limit.is_branch and _mask_tie(graph, region.symbols, limit)
+            region = self._narrowed(region, branched, limit := tie or limit, rest, assumptions)
+            if limit.is_branch or tie:
                 branched = branched.assuming(limit.relation, limit.text)
             if not region.profiles:
                 return None, rest
@@ -194,6 +197,17 @@ class Tracer:
         leaves = [leaf for _, leaf in self.declaration.variables]
         prober = Prober(graph, self.table, symbols, self.device, self.precision, leaves, self.eager)
         return Assumptions(prober, symbols)
+
+
+def _mask_tie(graph: fx.Graph, symbols: Symbols, limit: Limit) -> Limit | None:
+    """In place of a branch on how a mask's length compares with that of what it masks."""
+    relation = symbols.adopt(limit.relation)
+    followed = followers(graph, symbols, relation.free_symbols, ())
+    if len(followed) != 1 or relation.xreplace(followed) is not sympy.true:
+        return None
+    ((mask, masked),) = followed.items()
+    text = f"{mask} == {masked}, since they are declared alike"
+    return Limit(sympy.Eq(mask, masked), text, limit.place, is_branch=False)
 
 
 def _too_many_traces(reason: str) -> ProfileError:
