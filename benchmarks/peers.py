@@ -40,6 +40,8 @@ class Job:
 
 def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
     options = {"cache": False, "require_full_compilation": True} | options
+    if options.get("activation_dtype"):
+        options["calibration_calls"] = job.calls
     compile_ = functools.partial(trtcompile.compile, **options)
     if job.workload.profiles:
         inputs = job.workload.inputs(job.calls[0])
@@ -218,6 +220,9 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "trtcompile-python": functools.partial(ours, runtime="python"),
     "trtcompile-one-profile": functools.partial(ours, one_profile=True),
     "trtcompile-int8": functools.partial(ours, weight_dtype=torch.int8),
+    "trtcompile-int4": functools.partial(ours, weight_dtype=torch.int4),
+    "trtcompile-fp8": functools.partial(ours, weight_dtype=torch.float8_e4m3fn),
+    "trtcompile-fp8-activations": functools.partial(ours, activation_dtype=torch.float8_e4m3fn),
     "trtcompile-backend": our_backend,
     "dynamo-alone": dynamo_alone,
 }

@@ -110,5 +110,5 @@ def _lowest(enabled: Any) -> torch.dtype:
             return precision
     raise TrtCompileError(
         "enabled_precisions may hold torch.float32 and one of torch.float16 and torch.bfloat16, "
-        f"not {enabled!r}. For 8-bit weights, use weight_dtype=torch.int8."
+        f"not {enabled!r}. To quantize, use weight_dtype and activation_dtype."
     )

@@ -35,7 +35,10 @@ class Options:
     dryrun: bool = False
     # Lowering
     precision: Literal[torch.float32, torch.float16, torch.bfloat16] | None = None  # type: ignore[valid-type]
-    weight_dtype: Literal[torch.int8] | None = None  # type: ignore[valid-type]
+    weight_dtype: Literal[torch.int8, torch.int4, torch.float8_e4m3fn] | None = None  # type: ignore[valid-type]
+    weight_group_size: Literal[16, 32, 64, 128, 256] = 128
+    activation_dtype: Literal[torch.float8_e4m3fn] | None = None  # type: ignore[valid-type]
+    unquantized_modules: Collection[str] = ()
     truncate_double: bool = False
     # Building
     workspace_size: int | None = None
@@ -86,8 +89,20 @@ class Options:
             raise TrtCompileError(
                 "require_full_compilation forbids what torch_executed_ops asks for. Drop one."
             )
+        self._check_quantization()
         if self.verify and self.dryrun:
             raise TrtCompileError("verify needs the engines that dryrun does not build. Drop one.")
+
+    def _check_quantization(self) -> None:
+        if not all(isinstance(name, str) for name in self.unquantized_modules):
+            raise TrtCompileError("unquantized_modules holds names, such as 'lm_head' or 'h.0'.")
+        object.__setattr__(self, "unquantized_modules", tuple(sorted(self.unquantized_modules)))
+        object.__setattr__(self, "weight_dtype", self.weight_dtype or self.activation_dtype)
+        if self.activation_dtype not in (None, self.weight_dtype):
+            raise TrtCompileError(
+                f"activation_dtype={self.activation_dtype} needs weights of that type, not "
+                f"{self.weight_dtype}. Drop one of the two options."
+            )
 
 
 _LIMITS = {

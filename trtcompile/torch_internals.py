@@ -98,6 +98,20 @@ def storage_id(x: torch.Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def inner_tensors(x: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that a subclass such as torchao's wraps. A plain tensor is its own."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(x):
+        return [x]
+    return [y for name in x.__tensor_flatten__()[0] for y in inner_tensors(getattr(x, name))]
+
+
+def is_quantized_wrapper(x: Any) -> bool:
+    """Whether this subclass stands for floats, but holds bytes or integers."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(x) or not x.is_floating_point():  # type: ignore[attr-defined]
+        return False
+    return any(y.itemsize == 1 or not y.is_floating_point() for y in inner_tensors(x))  # type: ignore[arg-type]
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The module's own dict, in which a lookup is far faster than `getattr`."""
     return module._buffers

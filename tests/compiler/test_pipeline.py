@@ -130,7 +130,7 @@ def test_the_names_of_torch_tensorrt():
         ({"use_python_runtime": True, "runtime": "cpp"}, "contradicts runtime"),
         ({"use_python_runtime": False, "runtime": "python"}, "contradicts runtime"),
         ({"use_python_runtime": 1}, "must be bool"),
-        ({"weight_dtype": torch.float8_e4m3fn}, "must be torch.int8"),
+        ({"weight_dtype": torch.float8_e5m2}, "must be torch.int8 or torch.int4"),
         ({"verify": True, "dryrun": True}, "Drop one"),
     ]:
         with pytest.raises(TrtCompileError, match=message):

@@ -49,6 +49,7 @@ CASES = {
     "projections": (Gated, ROWS, {}),
     "linear": (lambda: nn.Linear(512, 16), ROWS, {}),
     "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
+    "linear.many_rows": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
     "attention": (Attend, [(1, 2, 1, 16), (1, 2, (2, 4, 8), 16)], {}),
     "convolution": (lambda: nn.Conv2d(3, 8, 5, 2, 2), [((1, 2, 3), 3, 12, 12)], {}),
     "convolution.depthwise": (
@@ -73,7 +74,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("decision", FORMS)
+# lowering/test_quantization.py has the forms that round their input.
+@pytest.mark.parametrize("decision", [x for x in FORMS if x != "linear.quantized_input"])
 def test_each_form_matches_eager(decision):
     create, profiles, options = CASES.get(decision) or CASES[decision.partition(".")[0]]
     model = create().half()

@@ -110,7 +110,7 @@ def test_left_padded_multi_head_attention():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_int8_weights(dtype):
-    model = nn.Sequential(nn.Linear(2048, 2048), nn.SiLU(), nn.Linear(2048, 2048)).to(DEVICE, dtype)
+    model = nn.Sequential(nn.Linear(2048, 4096), nn.SiLU(), nn.Linear(4096, 2048)).to(DEVICE, dtype)
     model[0].weight.data[0] = 0
     inputs = [ranged((1, 2048), ((2, 4, 8), 2048), dtype=dtype)]
     fast = compile_model(model, inputs, weight_dtype=torch.int8)

@@ -18,6 +18,8 @@ FORMS = {
     "linear.split_k": ("whole", "split"),
     "linear.bias": ("half", "float32"),
     "linear.int8_operands": ("rows_first", "weights_first"),
+    "linear.quantized_input": ("float", "quantized"),
+    "linear.many_rows": ("fused", "dequantized"),
     "attention.one_query": ("matmul", "reduction"),
     "attention.split_k": ("whole", "split"),
     "attention.scores": ("half", "float32"),

@@ -2,6 +2,7 @@
 
 import torch
 
+from trtcompile.artifact.low_bit import LowBit, rounded
 from trtcompile.errors import OutOfRangeError
 
 _LIBRARY = torch.library.Library("trtcompile", "DEF")
@@ -10,6 +11,14 @@ _LIBRARY.define("update_rows(Tensor cache, Tensor new, Tensor starts) -> Tensor"
 _LIBRARY.define("rotate_rows(Tensor x, Tensor shifts, int dim) -> Tensor")
 _LIBRARY.define("expert_linear(Tensor x, Tensor weights, Tensor experts) -> Tensor")
 _LIBRARY.define("quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias) -> Tensor")
+_LIBRARY.define(
+    "low_bit_linear(Tensor x, Tensor weight, Tensor scale, Tensor? offset, Tensor? bias, "
+    "float? input_scale, bool tied) -> Tensor"
+)
+_LIBRARY.define(
+    "low_bit_embedding(Tensor weight, Tensor indices, Tensor scale, Tensor? offset, "
+    "ScalarType dtype) -> Tensor"
+)
 _LIBRARY.define(
     "check_index(Tensor? base, int first, int last, int count, int size, bool wraps, str op) -> ()"
 )
@@ -57,7 +66,39 @@ for _name, _fake in {
 def _quantized_linear(
     x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
+    """Only files of format 1 call this."""
     return torch.nn.functional.linear(x, weight.to(x.dtype) * scale[:, None], bias)
+
+
+@torch.library.impl(_LIBRARY, "low_bit_linear", "CompositeImplicitAutograd")
+def _low_bit_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    offset: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    input_scale: float | None,
+    tied: bool,
+) -> torch.Tensor:
+    if input_scale is not None:
+        x = (rounded(x.float() * (1 / input_scale), weight.dtype).float() * input_scale).to(x.dtype)
+    product = torch.nn.functional.linear(x, LowBit(weight, scale, offset).dequantized(x.dtype))
+    return product if bias is None else product + bias
+
+
+@torch.library.impl(_LIBRARY, "low_bit_embedding", "CompositeImplicitAutograd")
+def _low_bit_embedding(
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    scale: torch.Tensor,
+    offset: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    def rows(table: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.embedding(indices, table)
+
+    picked = rows(weight.view(torch.uint8)).view(weight.dtype)  # not every torch can index fp8
+    return LowBit(picked, rows(scale), None if offset is None else rows(offset)).dequantized(dtype)
 
 
 @torch.library.impl(_LIBRARY, "check_index", "CompositeImplicitAutograd")
@@ -88,8 +129,11 @@ IN_PLACE = (update_cache, update_rows)
 rotate_rows = torch.ops.trtcompile.rotate_rows.default
 #: Row i is `linear(x[i], weights[experts[i]])`, or zeros if there is no such expert.
 expert_linear = torch.ops.trtcompile.expert_linear.default
-#: `linear` with 8-bit weights, and a scale for each of their rows.
-quantized_linear = torch.ops.trtcompile.quantized_linear.default
+#: `linear` with a `LowBit` matrix. With `input_scale`, `x` is first rounded to the weight's type
+#: in steps of that. `tied` changes no result: it says that an embedding reads the same matrix.
+low_bit_linear = torch.ops.trtcompile.low_bit_linear.default
+#: The rows of a `LowBit` matrix.
+low_bit_embedding = torch.ops.trtcompile.low_bit_embedding.default
 #: Raises unless the `count` indices from `base.min() + first` to `base.max() + last` suit an axis
 #: of `size`. With `wraps`, negative ones count from its end. `op` says who takes them.
 check_index = torch.ops.trtcompile.check_index.default

@@ -77,6 +77,8 @@ class Report:
     copied: tuple[str, ...] = ()
     runtime: str = ""
     runtime_reason: str = ""
+    #: The ops that were quantized, or were to be, but compute in floats.
+    in_floats: tuple[Fallback, ...] = ()
 
     @property
     def fallback_ops(self) -> list[str]:
@@ -91,6 +93,7 @@ class Report:
             "runtime_reason": self.runtime_reason,
             "engines": list(map(_engine_json, self.engines)),
             "fallbacks": list(map(dataclasses.asdict, self.fallbacks)),
+            "in_floats": list(map(dataclasses.asdict, self.in_floats)),
             "repairs": list(map(dataclasses.asdict, self.repairs)),
             "variants": self.variants,
             "copied": self.copied,
@@ -106,10 +109,11 @@ class Report:
             + (f"\nBuilt with {self.target}." if self.target else "")
         )
         tables = list(map(_engine_table, self.engines))
-        if self.fallbacks:
-            tables.append(table := new_table("in PyTorch", "calls", "reason", "source"))
-            for fallback, count in collections.Counter(self.fallbacks).items():
-                table.add_row(fallback.op, str(count), fallback.reason, fallback.source)
+        for title, ops in (("in PyTorch", self.fallbacks), ("in floats", self.in_floats)):
+            if ops:
+                tables.append(table := new_table(title, "calls", "reason", "source"))
+                for fallback, count in collections.Counter(ops).items():
+                    table.add_row(fallback.op, str(count), fallback.reason, fallback.source)
         tables += map(_tuning_table, self.tunings)
         checks = [
             f"{engine.name} matched PyTorch on {engine.checked_on}."

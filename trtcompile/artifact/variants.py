@@ -43,6 +43,7 @@ def joined(table: ProfileTable, parts: Sequence[Part]) -> Artifact:
         reports[-1],
         engines=tuple(dataclasses.replace(x, name=f"engine_{i}") for i, x in summaries),
         fallbacks=sum((x.fallbacks for x in reports), ()),
+        in_floats=sum((x.in_floats for x in reports), ()),
         repairs=sum((x.repairs for x in reports), ()),
         tunings=sum((x.tunings for x in reports), ()),
         variants=sum((x.variants for x in reports), tuple(p.reason for p in parts if p.reason)),

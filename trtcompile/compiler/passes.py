@@ -19,14 +19,19 @@ from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.fused_attention import spell_out_attention
 from trtcompile.lowering.index_checks import add_index_checks
 from trtcompile.lowering.kv_cache import rotate_masks_instead, update_caches_in_place
-from trtcompile.lowering.precision import mix_precision, quantize_weights
+from trtcompile.lowering.precision import mix_precision
 from trtcompile.lowering.projections import join_projections
+from trtcompile.lowering.quantization.checkpoints import keep_quantized
+from trtcompile.lowering.quantization.rounding import quantize_inputs, quantize_weights
+from trtcompile.lowering.quantization.sharing import join_low_bit_projections, share_matrices
+from trtcompile.lowering.quantization.sites import stored_types
 from trtcompile.lowering.rewrites import rewrite
 from trtcompile.lowering.sizes import inline_sizes
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage
 from trtcompile.partition.support import Support, is_listed
 from trtcompile.target.quirks import Quirk
+from trtcompile.target.target import INT4
 
 
 def lower(job: Job, choices: Choices) -> fx.Graph:
@@ -36,13 +41,18 @@ def lower(job: Job, choices: Choices) -> fx.Graph:
     _simplify(graph, job, choices)
     rewrite(graph, keep)
     rotate_masks_instead(graph, keep)
+    if options.weight_dtype:
+        quantize_weights(graph, options, keep)
+    if options.activation_dtype:
+        quantize_inputs(graph, options)
+    target.check_types(stored_types(graph), job.device, "The model has weights in")
+    share_matrices(graph)
     if choices.takes("projections", "joined", target.has(Quirk.WEIGHTS_PER_PROFILE)):
         float32_bias = choices.takes("linear.bias", "float32", target.has(Quirk.UNFUSED_HALF_BIAS))
         join_projections(graph, keep, float32_bias)
+        join_low_bit_projections(graph)
     if options.precision not in (None, torch.float32):
         mix_precision(graph, options.precision, keep)
-    if options.weight_dtype:
-        quantize_weights(graph, keep)
     unchecked = add_index_checks(graph, job.symbols) if options.check_indices else set()
     update_caches_in_place(graph, lambda node: keep(node) or node in unchecked)
     return graph
@@ -67,6 +77,7 @@ def _simplify(graph: fx.Graph, job: Job, choices: Choices) -> None:
     changed = True
     while changed:
         inline_sizes(graph, symbols)
+        keep_quantized(graph, INT4 in job.target.weight_types(job.device), keep)
         fold_constants(graph, keep)
         changed = (
             resolve_data_dependence(graph, lambda node: is_listed(node, options.torch_executed_ops))

@@ -16,6 +16,7 @@ from trtcompile.compiler.passes import lower
 from trtcompile.compiler.program_writer import ProgramWriter
 from trtcompile.errors import TrtCompileError
 from trtcompile.graph import origins
+from trtcompile.lowering.quantization.sites import in_floats
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage, split
 from trtcompile.partition.support import Support
@@ -60,7 +61,8 @@ def compile_graph(
         else:
             writer.run_in_torch(stage)
     program, state = writer.finish()
-    report = Report(tuple(summaries), _fallbacks(graph, reasons), str(job.target))
+    fallbacks = _fallbacks(graph, reasons)
+    report = Report(tuple(summaries), fallbacks, str(job.target), in_floats=in_floats(graph))
     dump.report(report)
     prepared = tuple(Shapes(i, tuple(job.symbols.shapes(point))) for i, point in job.fixed_points)
     profiles = tuple(range(len(job.table.names)))

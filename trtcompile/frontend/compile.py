@@ -27,6 +27,7 @@ from trtcompile.frontend.pieces import Piece, Tracer
 from trtcompile.frontend.recording import declared, outermost, record
 from trtcompile.frontend.stand_in import plain_attributes
 from trtcompile.graph import facts, kinds, origins
+from trtcompile.lowering.quantization.rounding import is_within
 from trtcompile.options import Options
 from trtcompile.profiles.region import Region
 from trtcompile.runtime.isolation import prepare_worker
@@ -40,6 +41,7 @@ from trtcompile.torch_internals import (
     resetting_mode_flags,
     tracing_alone,
 )
+from trtcompile.trials.calibration import calibrate, flat_calls
 from trtcompile.trials.loop import compile_and_check
 from trtcompile.trials.verify import Verifier
 
@@ -92,8 +94,10 @@ def compile_with(
         examples = (leaf for _, leaf in declaration.variables)
         tensors = list(itertools.chain(model.parameters(), model.buffers(), examples))
     aliases.drop_device(options, device := _device(tensors))
+    calls = options.pop("calibration_calls", None)  # the artifact keeps the options, but not these
     placement = Placement(device, settings := Options.parse(options))
-    compiled = compile_declared(model, declaration, placement, choices, strict)
+    _check_quantization(model, settings, calls)
+    compiled = compile_declared(model, declaration, placement, choices, strict, calls)
     if isinstance(model, nn.Module):
         compiled.stand_in_for(plain_attributes(model))
     if settings.dryrun:
@@ -118,11 +122,13 @@ def compile_declared(
     placement: Placement,
     choices: Choices,
     strict: bool,
+    calibration_calls: Any = None,
 ) -> CompiledModule:
     """Under `strict`, each branch within the profiles is served. Else calls check the guards."""
     table, device, options = declaration.table(), placement.device, placement.options
     whole = declaration.region(table)
     target = Target.for_building(device, options.compute_capabilities)
+    target.check_types([options.weight_dtype], device, "The options ask for")
     if not options.dryrun:
         prepare_worker(device, options)  # it starts while this process traces
     eager = Original(model, declaration, device) if isinstance(model, nn.Module) else None
@@ -138,7 +144,10 @@ def compile_declared(
         neutral, unread = _try_original(eager, pieces) if eager else ({}, ())
 
     signature = dataclasses.replace(declaration.signature(pieces[0].output, neutral), unread=unread)
-    parts = []
+    parts, calls = [], []
+    if options.activation_dtype:
+        leaves = [leaf for _, leaf in declaration.variables]
+        calls = flat_calls(calibration_calls, leaves, signature, table, device)
     for index, (graph, region, _, _, reason) in enumerate(pieces):
         given = zip(graph.find_nodes(op="placeholder"), declaration.variables, strict=True)
         examples = {node.name: x for node, (_, x) in given if isinstance(x, torch.Tensor)}
@@ -146,6 +155,7 @@ def compile_declared(
         if index and options.debug_dir:
             own = dataclasses.replace(own, debug_dir=Path(options.debug_dir, f"trace_{index}"))
         job = Job(graph, signature, region.table, region.symbols, device, own, target, examples)
+        calibrate(job, calls)
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             with autocast_disabled():
                 artifact = compile_and_check(job, choices)
@@ -157,6 +167,22 @@ def compile_declared(
     compiled = CompiledModule(artifact, placement)
     log.info("%s", compiled.report)
     return compiled
+
+
+def _check_quantization(model: nn.Module | ExportedProgram, options: Options, calls: Any) -> None:
+    if calls is not None and not options.activation_dtype:
+        raise TrtCompileError("calibration_calls are for activation_dtype. Set that, or drop them.")
+    if not options.unquantized_modules:
+        return
+    paths = [name for name, _ in model.named_parameters()]
+    if isinstance(model, nn.Module):
+        paths = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for name in options.unquantized_modules:
+        if not any(is_within(path, [name]) for path in paths):
+            raise TrtCompileError(
+                f"unquantized_modules holds {name!r}, but no module has that name. Write the end "
+                f"of a name from named_modules(), such as {(paths or ['lm_head'])[-1]!r}."
+            )
 
 
 def _device(values: Sequence[Any]) -> torch.device:

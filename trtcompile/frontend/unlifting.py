@@ -22,6 +22,7 @@ from trtcompile.torch_internals import (
     composite_kernel,
     detect_fake_mode,
     is_composite,
+    is_quantized_wrapper,
     is_vmap_step,
     pytree,
     rnns_as_loops,
@@ -39,6 +40,8 @@ def functional_graph(program: ExportedProgram, retrace: bool) -> fx.Graph:
     directly. For others, and with `retrace`, torch traces the program a second time.
     """
     retrace = retrace or any(map(is_vmap_step, program.graph.nodes))
+    # The second trace also replaces torchao's tensor subclasses by the tensors that they hold.
+    retrace = retrace or any(map(is_quantized_wrapper, program.state_dict.values()))
     if retrace or not make_functional(graph := _unlift(program)):
         make_functional(graph := _unlift(_functionalized(program)))
     for node in facts.calls(graph):

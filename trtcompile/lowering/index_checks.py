@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtcompile.artifact.ops import check_index
+from trtcompile.artifact.ops import check_index, low_bit_embedding
 from trtcompile.graph import editing, facts, kinds, origins
 from trtcompile.graph.kinds import aten
 from trtcompile.profiles.symbols import Symbols
@@ -27,7 +27,7 @@ _ALONG_DIM = kinds.packets(
     "index_select gather scatter scatter_add scatter_reduce index_copy index_add index_reduce"
 )
 _LISTED = kinds.packets("index _unsafe_index index_put _unsafe_index_put")
-_EMBEDDINGS = kinds.packets("embedding") | kinds.EMBEDDING_BAGS
+_EMBEDDINGS = kinds.packets("embedding") | kinds.EMBEDDING_BAGS | {kinds.packet(low_bit_embedding)}
 _LOSSES = kinds.packets(
     "cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward nll_loss2d nll_loss2d_forward"
 )

@@ -1,4 +1,4 @@
-"""Lowers the precision of a float32 graph's heavy ops, and of linear weights."""
+"""Lowers the precision of a float32 graph's heavy ops."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from trtcompile.artifact.ops import quantized_linear
+from trtcompile.artifact.ops import low_bit_linear
 from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.kinds import aten
 from trtcompile.torch_internals import OpOverload, pytree, schema
@@ -55,7 +55,11 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> 
         packet = kinds.packet(node.target)
         operands = list(filter(_is_float32, node.all_input_nodes))
         follows = packet in _FOLLOWING and operands and all(x in narrow for x in operands)
-        if not (packet in _HEAVY or follows) or not _is_float32(node) or keep(node):
+        is_heavy, scales = packet in _HEAVY, []
+        if node.target is low_bit_linear:  # with 8-bit inputs it has nothing to gain
+            named = facts.arguments(node)
+            is_heavy, scales = named["input_scale"] is None, [named["scale"], named["offset"]]
+        if not (is_heavy or follows) or not _is_float32(node) or keep(node):
             continue
         mask = facts.arguments(node).get("attn_mask")
         if _has_large_argument(node, limit) or any(x in large for x in operands if x is not mask):
@@ -67,32 +71,12 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> 
             node.replace_input_with(
                 mask, editing.insert_call(node, aten.where.self, blocked, mask, floored)
             )
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: narrowed(x, node))  # noqa: B023
+        halves = {x: x if x in scales else narrowed(x, node) for x in node.all_input_nodes}
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), halves.get)
         result = editing.insert_call(node, node.target, *args, **kwargs)
         widened = editing.insert_call(node, aten.to.dtype, result, torch.float32)
         node.replace_all_uses_with(widened)
         narrow[widened] = result
-    editing.remove_dead(graph)
-
-
-def quantize_weights(graph: fx.Graph, keep: kinds.Predicate) -> None:
-    """Rounds each linear weight to int8, with one scale for each output feature."""
-    largest = torch.iinfo(torch.int8).max
-    for node in graph.find_nodes(op="call_function", target=aten.linear.default):
-        named = facts.arguments(node)
-        weight = facts.constant(named["weight"])
-        if weight is None or weight.ndim != 2 or not weight.numel() or keep(node):
-            continue
-        peak = weight.abs().amax(1).float()
-        scale = (peak / largest).to(weight.dtype).clamp_min(torch.finfo(weight.dtype).tiny)
-        steps = (weight.float() / scale.float()[:, None]).clamp_(-largest, largest)
-        steps = steps.round_().to(torch.int8)
-        stored = [editing.insert_constant(node, x) for x in (steps, scale)]
-        node.target, node.args, node.kwargs = (
-            quantized_linear,
-            (named["input"], *stored, named["bias"]),
-            {},
-        )
     editing.remove_dead(graph)
 
 

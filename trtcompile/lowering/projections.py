@@ -16,7 +16,7 @@ def join_projections(graph: fx.Graph, keep: kinds.Predicate, float32_bias: bool)
         source = node.all_input_nodes[0]
         siblings = sorted(user for user in source.users if _is_projection_of(user, source, keep))
         if len(siblings) > 1:
-            _join(source, siblings, float32_bias)
+            replace_by_slices(siblings, _joined_linear(source, siblings, float32_bias))
     editing.remove_dead(graph)
 
 
@@ -32,8 +32,8 @@ def _is_projection_of(node: fx.Node, source: fx.Node, keep: kinds.Predicate) -> 
     return named["bias"] is None or (bias is not None and bias.shape == weight.shape[:1])
 
 
-def _join(source: fx.Node, siblings: list[fx.Node], float32_bias: bool) -> None:
-    joined, end = _joined_linear(source, siblings, float32_bias), 0
+def replace_by_slices(siblings: list[fx.Node], joined: fx.Node) -> None:
+    end = 0
     for sibling in siblings:
         start, end = end, end + sibling.meta["val"].shape[-1]
         part = editing.insert_call(sibling, aten.slice.Tensor, joined, -1, start, end)

@@ -15,14 +15,14 @@ from trtcompile.errors import Unsupported
 from trtcompile.network.recipe import AddInput, MarkOutput
 from trtcompile.network.recorder import Recorder, check_type
 from trtcompile.network.size import Dim, Size, dim, expr_of
-from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align
+from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align, where
 from trtcompile.network.workarounds import accumulation, large_batches, odd_heads
 from trtcompile.network.workarounds.outputs import ready_for_output
 from trtcompile.network.workarounds.races import RaceGuard
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
 from trtcompile.profiles.table import InputSpec, ProfileTable
-from trtcompile.target.library import torch_dtype
+from trtcompile.target.library import trt, value_dtype
 from trtcompile.target.quirks import Quirk
 from trtcompile.target.target import Target
 
@@ -123,6 +123,16 @@ class Network:
         a, b = align(a if transpose else odd_heads.separated(a, b), b)
         return large_batches.chunked(product, a, b, pays=not is_fused)
 
+    def cast_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """To or from fp8, which only a quantize layer may write and a dequantize layer read."""
+        one = self.tensor(1, torch.float32)
+        if dtype != torch.float8_e4m3fn:
+            return self.layer("dequantize", x, one, trt.float32, shape=x.shape).to(dtype)
+        x = x.to(torch.float32)
+        if torch.tensor(1e3, device="cpu").to(dtype).isnan():  # an older torch does not saturate
+            x = where(abs(x) > 464, torch.nan, x)
+        return self.layer("quantize", x, one, trt.fp8, shape=x.shape)
+
     def constant(self, value: torch.Tensor) -> Tensor:
         """A constant. It becomes a layer only if one uses it, and casts and reshapes are free."""
         return Tensor(self, None, value.dtype, tuple(value.shape), value)
@@ -156,7 +166,7 @@ class Network:
     def wrap(self, output: Any, shape: Sequence[Dim] | None = None) -> Tensor:
         """A `Tensor` for one of TensorRT's `ITensor`s."""
         extents = tuple(output.shape)  # also makes TensorRT validate the layer
-        if (dtype := torch_dtype(output.dtype)) is None:
+        if (dtype := value_dtype(output.dtype)) is None:
             raise Unsupported(f"torch has no type for TensorRT's {output.dtype.name}")
         tensor = Tensor(self, output, dtype, extents if shape is None else shape)
         if shape is None:

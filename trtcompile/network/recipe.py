@@ -28,6 +28,14 @@ class WeightsView:
     #: Among the recipe's weights, or None for TensorRT's empty `Weights`.
     index: int | None
     shape: tuple[int, ...] = ()
+    is_int4: bool = False
+
+
+@dataclass(frozen=True)
+class PackedInt4:
+    """Marks a layer's uint8 weights as pairs of int4 values, the first in the low bits."""
+
+    pairs: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,8 @@ class Definition:
                 if index is None:
                     return trt.Weights()
                 held = self.weights[index]
+                if argument.is_int4:
+                    return trt.Weights(trt.int4, held.data_ptr(), 2 * held.numel())
                 return trt.Weights(trt_dtype(held.dtype), held.data_ptr(), held.numel())
             case Opaque(value):
                 return value

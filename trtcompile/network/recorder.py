@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtcompile.artifact.low_bit import unpack_int4
 from trtcompile.errors import Unsupported
 from trtcompile.network.recipe import (
     AddLayer,
     Definition,
     EnumMember,
     Opaque,
+    PackedInt4,
     Step,
     TensorName,
     WeightsView,
@@ -95,6 +97,8 @@ class Recorder:
                 return self.encode(value.trt)
             case torch.Tensor() | np.ndarray():
                 return self._view(torch.as_tensor(value))
+            case PackedInt4(pairs):
+                return dataclasses.replace(self._view(pairs), is_int4=True)
             case list() | tuple() | trt.Dims() | trt.Permutation():
                 return [self.encode(item) for item in value]
             case trt.ITensor() if value.name in self.definition.tensors:
@@ -132,7 +136,7 @@ class Recorder:
         copies = [x.to("cpu", copy=True).resolve_neg().contiguous() for x in self.weights]
         return {
             step.name: [
-                copies[x.index].view(x.shape)
+                (unpack_int4 if x.is_int4 else torch.detach)(copies[x.index].view(x.shape))
                 for x in step.args
                 if isinstance(x, WeightsView) and x.index is not None
             ]

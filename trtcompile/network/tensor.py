@@ -97,6 +97,8 @@ class Tensor:
             raise Unsupported(f"TensorRT has no {dtype}")
         if dtype == torch.bool:  # TensorRT does not say what its cast makes of 0.5 or NaN
             return self != 0
+        if torch.float8_e4m3fn in (dtype, self.dtype):
+            return self.net.cast_fp8(self, dtype)
         return self.net.layer("cast", self, trt_dtype(dtype), shape=self.shape)
 
     def floating(self) -> Tensor:

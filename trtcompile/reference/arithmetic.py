@@ -177,5 +177,9 @@ def _scales(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> T
     require((scale > 0).all(), "scales must be positive")
     if scale.numel() == 1:
         return scale.reshape(())
+    if scale.ndim == x.ndim > 1:  # a scale for each block along the axis
+        spread = scale.repeat_interleave(x.shape[axis] // scale.shape[axis], axis)
+        require(spread.shape == x.shape, f"the blocks must divide axis {axis}, and no other")
+        return spread
     require(scale.shape == (x.shape[axis],), f"the scale must be a scalar or run along axis {axis}")
     return along(scale, axis, x.ndim)

@@ -1,7 +1,7 @@
 """The registry of rules: for each layer type, a function that computes it with torch.
 
 Some rules are for layers that only a user's converter would add: attention, rotary embedding,
-one-hot, einsum, quantize, PReLU, squeeze, unsqueeze, assertion, and cubic resizing.
+one-hot, einsum, PReLU, squeeze, unsqueeze, assertion, and cubic resizing.
 """
 
 import inspect

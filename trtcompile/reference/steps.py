@@ -10,8 +10,8 @@ import torch
 from trtcompile.errors import TrtCompileError
 from trtcompile.reference.rules import RULES, Rule
 from trtcompile.target.library import (
-    torch_dtype,
     trt,
+    value_dtype,
 )
 
 Weights = Mapping[str, Sequence[torch.Tensor]]
@@ -27,7 +27,7 @@ class Declared:
 
     @classmethod
     def of(cls, tensor: Any) -> "Declared":
-        if (dtype := torch_dtype(tensor.dtype)) is None:
+        if (dtype := value_dtype(tensor.dtype)) is None:
             raise TrtCompileError(
                 f"The reference runtime has no {tensor.dtype.name} for '{tensor.name}'."
             )
@@ -126,7 +126,8 @@ def _read_step(layer: Any, weights: Weights) -> Step:
     layer_type = _layer_type(layer)
     label = f"{layer_type} layer '{layer.name}'"
     rule = RULES.get(layer_type)
-    if rule is None:
+    gives_int4 = layer.num_outputs and layer.get_output(0).dtype == trt.int4
+    if rule is None or (gives_int4 and layer_type != "CONSTANT"):
         raise TrtCompileError(f"The reference runtime cannot evaluate {label}. Run it on a GPU.")
     arguments: list[Any] = [None if t is None else t.name for t in _inputs(layer)]
     if not rule.variadic:

@@ -52,6 +52,11 @@ def torch_dtype(theirs: Any) -> torch.dtype | None:
     return next((ours for ours in DTYPES if trt_dtype(ours) == theirs), None)
 
 
+def value_dtype(theirs: Any) -> torch.dtype | None:
+    """For a tensor inside a network. torch computes nothing in int4, so int8 holds those values."""
+    return torch.int8 if theirs == trt.int4 else torch_dtype(theirs)
+
+
 def named_gpus() -> dict[str, Any]:
     """The compute capabilities that a build can name, as in "8.6". Standard TensorRT has none."""
     members = trt.ComputeCapability.__members__ if library().is_rtx else {}

@@ -243,8 +243,17 @@ class Quirk(enum.Enum):
     )
     WEIGHTS_PER_PROFILE = _speed(
         "Stores weights again for each profile of a matmul above rank 2, of matmuls that share an "
-        "input, and of an int8 matmul beside a one-row profile",
-        "Flattens to rank 2, joins the projections, and swaps the int8 matmul's operands",
+        "input, and of an 8-bit matmul beside a one-row profile or an embedding",
+        "Flattens to rank 2, joins the projections, and swaps the 8-bit matmul's operands",
+    )
+    FOLDED_FP8_WEIGHTS = Record(
+        "limit",
+        "Stores fp8 weights dequantized, unless their matmul's input is fp8 too",
+        "Makes their scale depend on the input",
+    )
+    SLOW_INT4_MATMUL = _speed(
+        "Takes twice as long for a matmul of many rows with int4 weights as with float16 ones",
+        "Dequantizes into scratch memory first, in profiles whose optimum has 256 rows or more",
     )
     SLOW_MASKED_PREFILL = _speed(
         "Its float16 attention kernel is slow on a mostly masked KV cache",

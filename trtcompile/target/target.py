@@ -14,6 +14,11 @@ from trtcompile.target.selection import Capability, Library
 IGNORE_VARIABLE = "TRTCOMPILE_IGNORE_QUIRKS"
 TURING = "7.5"
 
+#: torch has the name, but no stub for it and no arithmetic.
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+#: The oldest GPUs for which TensorRT builds matmuls with weights of each quantized type.
+_OLDEST_GPU = {torch.int8: (7, 5), INT4: (8, 0), torch.float8_e4m3fn: (8, 9)}
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -85,6 +90,25 @@ class Target:
     def has(self, quirk: Quirk) -> bool:
         """Whether to take the quirk's workaround."""
         return quirk not in self.ignored and quirk.affects(self.library, self.gpu)
+
+    def weight_types(self, device: torch.device) -> list[torch.dtype]:
+        """The quantized types that all of the named GPUs have, or else the model's own GPU."""
+        gpu = self._oldest_gpu(device)
+        return [dtype for dtype, oldest in _OLDEST_GPU.items() if gpu is None or gpu >= oldest]
+
+    def check_types(self, dtypes: Collection[object], device: torch.device, subject: str) -> None:
+        present = self.weight_types(device)
+        if lacking := [dtype for dtype in _OLDEST_GPU if dtype in dtypes and dtype not in present]:
+            needed, found = _OLDEST_GPU[lacking[0]], self._oldest_gpu(device) or ()
+            raise TrtCompileError(
+                f"{subject} {lacking[0]}, which needs compute capability {needed[0]}.{needed[1]}, "
+                f"but the target GPU has {'.'.join(map(str, found))}. Use a type that it has "
+                f"({', '.join(map(str, present))}), or name later GPUs in compute_capabilities."
+            )
+
+    def _oldest_gpu(self, device: torch.device) -> Capability | None:
+        named = [name.split(".") for name in self.compute_capabilities if name != "current"]
+        return min(((int(a), int(b)) for a, b in named), default=None) or _capability(device)
 
     def __str__(self) -> str:
         gpus = ", ".join(self.compute_capabilities) or "default"

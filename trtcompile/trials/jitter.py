@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from trtcompile.artifact.ops import quantized_linear
+from trtcompile.artifact.ops import low_bit_linear
 from trtcompile.graph import facts, kinds
 from trtcompile.target.target import Precision
 from trtcompile.torch_internals import pytree
@@ -50,7 +50,9 @@ def can_tip(node: fx.Node) -> bool:
         is_float(x) for source in facts.variable_inputs(node) for x in facts.tensors(source)
     ):
         return False
-    is_discrete = any(not x.is_floating_point() for x in facts.tensors(node))
+    if node.target is low_bit_linear:
+        return facts.arguments(node)["input_scale"] is not None
+    is_discrete = not all(map(is_float, facts.tensors(node)))
     return is_discrete or kinds.packet(node.target) in _STEPS
 
 
@@ -75,13 +77,16 @@ class Jitter:
             return result
         if kinds.mutates(node):  # a write-back, whose result must stay the tensor that it wrote to
             return result
+        if op is low_bit_linear and named["input_scale"] is not None:
+            # An input that rounds the other way moves a whole row, whatever type that row has.
+            return self.shaken(result.bfloat16(), op).to(result.dtype)
         return pytree.tree_map_only(is_float, lambda x: self.shaken(x, op), result)
 
     def shaken(self, x: torch.Tensor, op: Any = None) -> torch.Tensor:
         if not x.numel() or x.device != self._generator.device:
             return x
         size = x.abs().to(torch.promote_types(x.dtype, torch.float32))
-        if kinds.packet(op) in kinds.MATMULS | kinds.CONVOLUTIONS or op is quantized_linear:
+        if kinds.packet(op) in kinds.MATMULS | kinds.CONVOLUTIONS or op is low_bit_linear:
             # The error of a sum follows its terms, and so the size of its neighbours.
             sample = size.flatten()[:: x.numel() // 4099 + 1]
             size = size.maximum(3 * sample.kthvalue(len(sample) // 4 + 1).values)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from trtcompile.artifact.checks import Call, Fill
+from trtcompile.artifact.ops import low_bit_embedding
 from trtcompile.compiler.job import Job
 from trtcompile.graph import facts, kinds
 from trtcompile.graph.kinds import aten
@@ -208,7 +209,7 @@ def _embedding_rows(node: fx.Node) -> int | None:
     """The length of the shortest table in which these values are looked up, if there is one."""
     found = []
     for user in node.users:
-        if user.target is aten.embedding.default and user.args[1] is node:
+        if user.target in (aten.embedding.default, low_bit_embedding) and user.args[1] is node:
             found.append(facts.traced(user.args[0]).shape[0])
         elif kinds.packet(user.target) in _KEEP_VALUES:
             found.append(_embedding_rows(user))

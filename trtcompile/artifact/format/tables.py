@@ -119,6 +119,7 @@ def encode_report(report: Report) -> dict[str, Any]:
         "fallbacks": [
             {"op": f.op, "reason": f.reason, "source": f.source} for f in report.fallbacks
         ],
+        "in_floats": [[f.op, f.reason, f.source] for f in report.in_floats],
         "target": report.target,
         "repairs": [[r.ops, r.problem, r.remedy] for r in report.repairs],
         "variants": list(report.variants),
@@ -145,7 +146,8 @@ def decode_report(data: Any) -> Report:
     variants = tuple(typed(reason, str) for reason in data.get("variants", []))
     tunings = tuple(map(decode_tuning, data.get("tunings", [])))
     target = typed(data.get("target", ""), str)
-    return Report(engines, fallbacks, target, repairs, variants, tunings)
+    in_floats = tuple(Fallback(*(typed(x, str) for x in f)) for f in data.get("in_floats", []))
+    return Report(engines, fallbacks, target, repairs, variants, tunings, in_floats=in_floats)
 
 
 def encode_tuning(tuning: Tuning) -> list[Any]:

@@ -64,7 +64,7 @@ class SplitK:
     def __init__(self, decision: str, x: Tensor, count: int, pays: bool = True) -> None:
         target, length = x.net.target, x.shape[-1]
         divides = isinstance(length, int) and length % (64 * count) == 0
-        is_possible = divides and x.dtype in target.precision.rounded_partial_sums
+        is_possible = count > 1 and divides and x.dtype in target.precision.rounded_partial_sums
         pays = pays and target.has(Quirk.NO_SPLIT_K)
         is_split = is_possible and x.net.takes(decision, "split", by_default=pays)
         self._count = count if is_split else 1

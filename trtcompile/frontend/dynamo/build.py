@@ -49,6 +49,7 @@ class Build:
             Placement(capture.device, dataclasses.replace(options, auto_select_profiles=True)),
             Choices(),
             strict=False,  # what a guard excludes, Dynamo sends to another graph
+            calibration_calls=[tuple(values[index] for index in inputs)],
         )
         if self.module.profile_table.has_buckets and not options.dryrun:
             self.module.warmup()  # which nobody else can call

@@ -22,6 +22,7 @@ from trtcompile.torch_internals import (
     assume,
     dynamo_config,
     is_buffer_source,
+    is_quantized_wrapper,
     marked_maximum,
     pytree,
     storage_id,
@@ -87,6 +88,8 @@ class Capture:
         #: Export traces contiguous inputs, so it must be told what others make of the outputs.
         self.layouts = [] if all(x.is_contiguous() for x in tensors) else _layouts(module)
         #: Why no engine can stand in for the graph, if none can.
+        quantized = {id(values[i]) for i in self.weights if is_quantized_wrapper(values[i])}
+        tensors = [x for x in tensors if id(x) not in quantized]
         self.why_unsupported = _why_unsupported(tensors, self.device)
 
     def module(self, inputs: Sequence[int], weights: Mapping[int, torch.Tensor]) -> nn.Module:

@@ -46,6 +46,11 @@ class Request:
                 "Under torch.compile, inputs cannot hold tensors, since torch compares options "
                 "with ==. Write Input(x.shape, dtype=x.dtype), or None to leave one undeclared."
             )
+        if "calibration_calls" in given:
+            raise TrtCompileError(
+                "Under torch.compile, the first call is the one that calibrates. Drop "
+                "calibration_calls, or use trtcompile.compile."
+            )
         self.options = Options.parse(given)
         if self.options.refuse_new_shapes:
             raise TrtCompileError(

@@ -59,7 +59,10 @@ class Runner:
         if not self._why_in_torch:
             # Options that cannot be met are an error, where a failed build is only a warning.
             Placement(capture.device, request.options)
-            Target.for_building(capture.device, request.options.compute_capabilities)
+            target = Target.for_building(capture.device, request.options.compute_capabilities)
+            target.check_types(
+                [request.options.weight_dtype], capture.device, "The options ask for"
+            )
 
     def run(self, *values: Any) -> Any:
         gradients = self._gradients

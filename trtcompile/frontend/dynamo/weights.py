@@ -12,7 +12,7 @@ from torch import nn
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.profiles.pinning import Profiled
-from trtcompile.torch_internals import address_of, own_buffers, version_of
+from trtcompile.torch_internals import address_of, inner_tensors, own_buffers, version_of
 
 Built = TypeVar("Built")
 
@@ -30,7 +30,8 @@ def refresh(module: nn.Module | None = None) -> None:
             f"{type(module).__name__}. For what trtcompile.compile() returned, compile again."
         )
     tensors = () if module is None else itertools.chain(module.parameters(), module.buffers())
-    storages = {id(x.untyped_storage()) for x in tensors if x.layout is torch.strided}
+    plain = (y for x in tensors for y in inner_tensors(x))
+    storages = {id(x.untyped_storage()) for x in plain if x.layout is torch.strided}
     for cache in list(_CACHES):
         for addresses, entry in list(cache.entries.items()):
             if module is None or any(id(ref()) in storages for ref in entry.storages):
@@ -68,13 +69,20 @@ class WeightCache(Generic[Built]):
         # Dynamo's guards tell inference tensors, which have no version, from the others.
         self._versioned = [index for index in indices if not values[index].is_inference()]
         self._pick, self._pick_versioned = picker(indices), picker(self._versioned)
+        if any(inner_tensors(x)[0] is not x for x in self._pick(values)):
+            # A subclass such as torchao's has no memory of its own.
+            outer = self._pick
+            self._pick = lambda values: [inner_tensors(x)[0] for x in outer(values)]
         self._by_first_weight: dict[int, Entry[Built]] = {}
         self._latest: tuple[tuple[int, ...], tuple[int, ...]] | None = None
         _CACHES.add(self)
 
     def guess(self, values: Sequence[Any]) -> Entry[Built] | None:
         """The likely entry, from a look at one weight."""
-        return self._by_first_weight.get(values[self.indices[0]].data_ptr() if self.indices else 0)
+        if not self.indices:
+            return self._by_first_weight.get(0)
+        first = values[self.indices[0]]
+        return self._by_first_weight.get(first.data_ptr() or inner_tensors(first)[0].data_ptr())
 
     def confirm(self, entry: Entry, values: Sequence[Any]) -> bool:
         return (

@@ -1,0 +1,36 @@
+"""Gives the profiles with many rows another form of a matmul than those with few."""
+
+from trtcompile.converters.forms.few_rows import Form
+from trtcompile.network.size import Dim, larger, smaller
+from trtcompile.network.tensor import Tensor, concat
+from trtcompile.profiles.input import Range
+
+#: From this optimum on, a matmul's time goes to arithmetic, and not to reading its weights.
+_MANY_ROWS = 256
+
+
+def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pays: bool) -> Tensor:
+    """With `form`, the profiles with the most rows use `many`, and the others use `few`.
+
+    As in `by_row_count`, both branches go into the network, and one of them is empty in each
+    profile. Profiles whose ranges overlap cannot be told apart, and so take the same branch.
+    """
+    rows = x.shape[0]
+    ranges = [r for r in _ranges(rows) if r.max]
+    gaps = sorted(r.max for r in ranges if not any(s.min <= r.max < s.max for s in ranges))
+    limit = max((n for n in gaps[:-1] if n < _MANY_ROWS), default=0)
+    pays = pays and bool(ranges) and all(r.opt >= _MANY_ROWS for r in ranges if r.max > limit)
+    if not x.net.takes(decision, form, by_default=pays):
+        return few(x)
+    if all(r.max > limit for r in ranges):
+        return many(x)
+    count = rows * smaller(larger(limit + 1 - rows, 0), 1)  # all up to the limit, else none
+    parts = [few(x.narrow(0, 0, count)), many(x.narrow(0, 0, rows - count))]
+    return concat(parts, 0).reshape((rows, *parts[0].shape[1:]))
+
+
+def _ranges(size: Dim) -> list[Range]:
+    if isinstance(size, int):
+        return [Range(size, size, size)]
+    is_known = size.expr.free_symbols <= size.symbols.ranges.keys()
+    return list(size.symbols.range(size.expr)) if is_known else []

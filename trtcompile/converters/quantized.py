@@ -1,0 +1,151 @@
+"""Matmuls and embeddings that read a quantized matrix."""
+
+import math
+
+import torch
+
+from trtcompile.artifact import ops
+from trtcompile.converters.forms.few_rows import as_reduction, by_row_count, computed_once
+from trtcompile.converters.forms.many_rows import by_row_range
+from trtcompile.converters.indexing import bounded
+from trtcompile.converters.linear import biased, flattened, split_k
+from trtcompile.converters.registry import Result, converter
+from trtcompile.network.recipe import PackedInt4
+from trtcompile.network.size import smaller, splits_at_one
+from trtcompile.network.tensor import Tensor, iota, where
+from trtcompile.target.library import trt, trt_dtype
+from trtcompile.target.quirks import Quirk
+
+_FP8, _INT4_PAIRS = torch.float8_e4m3fn, torch.uint8
+
+#: What one unit of each stored type is dequantized to. It is a power of two, so that the values
+#: stay exact, and small, so that float16 sums do not overflow.
+_UNITS = {torch.int8: 2.0**-10, _FP8: 2.0**-12, _INT4_PAIRS: 2.0**-6}
+
+
+@converter(ops.low_bit_linear)
+def low_bit_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    bias: Tensor | None,
+    input_scale: float | None,
+    tied: bool,
+    *,
+    out: Result,
+) -> Tensor:
+    net, x = x.net, flattened(x)
+    if input_scale is not None:
+        one = net.tensor(1, torch.float32)
+        scaled = x.precise() * (1 / input_scale)
+        steps = net.layer("quantize", scaled, one, trt_dtype(weight.dtype), shape=x.shape)
+        steps = _dequantized(steps, one)
+        if net.takes("linear.quantized_input", "quantized", by_default=True):
+            # The builder reads exactly this as an 8-bit matmul, which sums in 32 bits.
+            forms = trt.MatrixOperation
+            operands = steps, forms.NONE, _dequantized(_stored(weight), one), forms.TRANSPOSE
+            product = net.layer("matrix_multiply", *operands, shape=(x.shape[0], weight.shape[0]))
+            return biased((product * _row_factors(scale, input_scale)).to(x.dtype), bias, out)
+        x = (steps * input_scale).to(x.dtype)
+    result = _product(x, weight, scale, tied)
+    if offset is not None:  # it multiplies the sum of each group of inputs
+        size = x.shape[1] // (count := offset.shape[1])
+        means = x.reshape((x.shape[0], count, size)).precise().reduce("AVG", [-1]).to(x.dtype)
+        result = result + means.matmul(offset.to(x.dtype), transpose=True).precise() * size
+    return biased(result.to(x.dtype), bias, out)
+
+
+@converter(ops.low_bit_embedding)
+def low_bit_embedding(
+    weight: Tensor, indices: Tensor, scale: Tensor, offset: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows, unit = bounded((indices, weight.shape[0])), _UNITS[weight.dtype]
+    picked = _dequantized(_stored(weight), weight.net.tensor(unit, dtype)).gather(0, rows)
+    offsets = None if offset is None else offset.gather(0, rows)
+    return _scaled(picked, scale.gather(0, rows).precise() / unit, offsets).to(dtype)
+
+
+def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
+    """In float32. A scale for a whole row goes on the result, which keeps the weights exact."""
+    net, has_groups, unit = x.net, scale.shape[1] != 1, _UNITS[weight.dtype]
+    is_int4 = weight.dtype == _INT4_PAIRS
+    parts = split_k(x, weight, is_possible=not (has_groups or tied or is_int4))
+    stored = _stored(parts.split(weight))
+    would_fold = weight.dtype == _FP8 and net.target.has(Quirk.FOLDED_FP8_WEIGHTS)
+
+    def matrix(dtype: torch.dtype, at_run_time: bool = would_fold) -> Tensor:
+        if has_groups and not at_run_time and _is_positive(scale.to(dtype)):
+            return _dequantized(stored, scale.to(dtype), axis=1)
+        one = net.tensor(unit, dtype)
+        if at_run_time or has_groups:
+            one = where(_never(x), 2 * unit, one)
+        values = _dequantized(stored, one)
+        return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
+
+    def one_row(row: Tensor) -> Tensor:
+        return parts.total(as_reduction(parts.split(computed_once(row)), matrix(torch.float32)))
+
+    def fused(rows: Tensor) -> Tensor:
+        rows, has_other_reader = parts.split(rows), tied or splits_at_one(x.shape[0])
+        saves_a_copy = has_other_reader and net.target.has(Quirk.WEIGHTS_PER_PROFILE)
+        can_swap = not is_int4  # with int4 weights first, the builder crashes
+        if can_swap and net.takes("linear.int8_operands", "weights_first", by_default=saves_a_copy):
+            products = matrix(x.dtype).matmul(rows, transpose=True).transpose(-1, -2)
+        else:
+            products = rows.matmul(matrix(x.dtype), transpose=True)
+        return parts.total(products).precise()
+
+    def dequantized_first(rows: Tensor) -> Tensor:
+        """A gather is a fusion barrier. The builder cannot fold one whose indices it lacks."""
+        order = iota(net, stored.shape[-2]) + _never(x).to(torch.int64)
+        floats = matrix(x.dtype).gather(-2, order)
+        return parts.total(parts.split(rows).matmul(floats, transpose=True)).precise()
+
+    def several_rows(rows: Tensor) -> Tensor:
+        pays = is_int4 and not tied and net.target.has(Quirk.SLOW_INT4_MATMUL)
+        return by_row_range("linear.many_rows", "dequantized", rows, fused, dequantized_first, pays)
+
+    result = by_row_count("linear.one_row", x, one_row, several_rows, pays=not is_int4)
+    return result if has_groups else result * _row_factors(scale, 1 / unit)
+
+
+def _stored(weight: Tensor) -> Tensor:
+    """A constant layer. Unlike the weight itself, nothing folds it or casts it."""
+    assert weight.value is not None
+    if weight.dtype != _INT4_PAIRS:
+        return weight.net.layer("constant", weight.shape, weight.value)
+    rows, pairs = weight.shape
+    return weight.net.layer("constant", (rows, 2 * pairs), PackedInt4(weight.value))
+
+
+def _dequantized(steps: Tensor, scale: Tensor, **axis: int) -> Tensor:
+    kind = trt_dtype(scale.dtype)
+    return steps.net.layer("dequantize", steps, scale, kind, shape=steps.shape, **axis)
+
+
+def _scaled(values: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    """Each group along the last axis times its scale, in float32."""
+    groups = values.reshape((*scale.shape, values.shape[-1] // scale.shape[-1]))
+    groups = groups.precise() * scale.unsqueeze(-1)
+    return (groups if offset is None else groups + offset.unsqueeze(-1)).reshape(values.shape)
+
+
+def _times(constant: Tensor, factor: float) -> Tensor:
+    assert constant.value is not None
+    return constant.net.constant(constant.value.float() * factor)
+
+
+def _row_factors(scale: Tensor, factor: float) -> Tensor:
+    return _times(scale, factor).reshape(scale.shape[:1])
+
+
+def _is_positive(scale: Tensor) -> bool:
+    """As the dequantize layer demands."""
+    return scale.value is not None and bool((scale.value > 0).all())
+
+
+def _never(x: Tensor) -> Tensor:
+    """False, but the builder does not see that, and so cannot fold what depends on it."""
+    first = x.slice((0, 0), (smaller(x.shape[0], 1), 1), (1, 1))
+    return first.precise().reduce("SUM", [0, 1]) > math.inf
