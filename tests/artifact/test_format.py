@@ -222,6 +222,7 @@ def test_nonsense_with_good_checksums_is_refused_or_harmless(path):
         ("operator", {"name": "aten::from_file"}, "may not call"),
         ("operator", {"name": "aten::from_file.out"}, "may not call"),
         ("operator", {"name": "aten::save"}, "may not call"),
+        ("operator", {"name": "c10d::send"}, "may not call"),
         ("operator", {"name": "prim::Print"}, "may not call"),
         ("operator", {"name": "higher_order::print"}, "may not call"),
         ("operator", {"args": [{"operator": "aten::_print"}]}, "may not call"),

@@ -37,6 +37,10 @@ _FORBIDDEN = re.compile(
     r"aten::(from_file|save|_print|warn)"
     r"|(prim|debugprims|profiler|_?c10d\w*|symm_mem|_dtensor|fsdp)::\w+"
 )
+#: What tensor parallelism needs. They reach only a process group that the caller has joined.
+_COLLECTIVES = {
+    f"_c10d_functional::{name}" for name in ("all_reduce", "all_gather_into_tensor", "wait_tensor")
+}
 
 
 def encode(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
@@ -136,5 +140,7 @@ def unsavable(what: str) -> TrtCompileError:
 def _is_allowed(name: str) -> bool:
     if name.startswith("higher_order::"):
         return name.removeprefix("higher_order::") in _HIGHER_ORDER
+    if name in _COLLECTIVES:
+        return True
     match = re.fullmatch(r"(\w+::\w+)(\.\w+)?", name, re.ASCII)
     return match is not None and not _FORBIDDEN.fullmatch(match[1])
