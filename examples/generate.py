@@ -1,41 +1,21 @@
-"""Greedy generation with SmolLM2: one engine, with a profile for decoding and one for prefill."""
+"""Generation with SmolLM2 through transformers' own `generate()`, on one engine."""
 
 import argparse
 import sys
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import trtcompile
 
-CACHE_SLOTS = 256
-TOKENS = trtcompile.Input(
-    dtype=torch.int64,
-    profiles=[
-        {"name": "decode", "shape": (1, 1)},
-        {"name": "prefill", "min_shape": (1, 2), "opt_shape": (1, 64), "max_shape": (1, 256)},
-    ],
-)
+MAX_LENGTH = 256
 
 
-def generate(step: nn.Module, prompt: torch.Tensor, count: int, stop: list[int]) -> list[int]:
-    tokens: list[int] = []
-    ids, start = prompt, torch.tensor(0, device=prompt.device)
-    for _ in range(count):
-        logits = step(ids, start)  # the prompt selects "prefill", and a single token "decode"
-        ids, start = logits.argmax(-1, keepdim=True), start + ids.shape[1]
-        tokens.append(int(ids))
-        if tokens[-1] in stop:
-            break
-    return tokens
-
-
-def shortfall(model: nn.Module, prompt: torch.Tensor, tokens: list[int]) -> float:
-    """How far below its own best logit the eager model puts any of these tokens."""
-    chosen = prompt.new_tensor([tokens])
-    logits = model(torch.cat([prompt, chosen[:, :-1]], 1)).logits[:, -len(tokens) :].float()
-    return (logits.amax(-1) - logits.gather(-1, chosen[..., None])[..., 0]).max().item()
+def shortfall(model: nn.Module, sequence: torch.Tensor, count: int) -> float:
+    """How far below its own best logit the eager model puts any of the last `count` tokens."""
+    logits = model(sequence[:, :-1]).logits[:, -count:].float()
+    return (logits.amax(-1) - logits.gather(-1, sequence[:, -count:, None])[..., 0]).max().item()
 
 
 @torch.no_grad()
@@ -54,37 +34,37 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     chat = [{"role": "user", "content": args.prompt}]
     encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    prompt = encoded.to(device).input_ids
-    # The engine would drop a write past the end of the cache, and give no error.
-    if args.tokens < 1 or prompt.shape[1] + args.tokens > CACHE_SLOTS:
+    length = encoded.input_ids.shape[1]
+    if args.tokens < 1 or length + args.tokens > MAX_LENGTH:  # before the wait for a compilation
         parser.error(
-            f"--tokens must be at least 1, and fit into the cache's {CACHE_SLOTS} slots "
-            f"together with the prompt's {prompt.shape[1]} tokens"
+            f"--tokens must be at least 1, and fit into the cache's {MAX_LENGTH} slots "
+            f"together with the prompt's {length} tokens"
         )
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device).eval()
-    fast = trtcompile.compile(
-        trtcompile.StaticCacheLM(model, CACHE_SLOTS),
-        [TOKENS, torch.tensor(0, device=device)],
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+    fast = trtcompile.compile_generator(
+        model,
+        max_length=MAX_LENGTH,
+        shapes=[(1, 64, MAX_LENGTH)],  # one prefill shape compiles sooner than the default two
         weight_dtype=torch.int8 if args.int8 else None,
         require_full_compilation=True,
     )
-    (engine,) = fast.engines
-    print(f"One engine of {len(engine.plan) / 1e6:.0f} MB on the {fast.report.runtime} runtime\n")
+    (engine,) = fast.report.engines
+    print(f"One engine of {engine.plan_bytes / 1e6:.0f} MB on the {fast.report.runtime} runtime\n")
 
-    stop = model.generation_config.eos_token_id
-    tokens = generate(fast, prompt, args.tokens, stop if isinstance(stop, list) else [stop])
-    print(tokenizer.decode(tokens, skip_special_tokens=True), end="\n\n")
+    request = {**encoded.to(device), "max_new_tokens": args.tokens, "do_sample": False}
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    sequence = fast.generate(**request, streamer=streamer)
 
-    expected = model.generate(**encoded, max_new_tokens=args.tokens, do_sample=False)
-    if tokens == expected[0, prompt.shape[1] :].tolist():
-        print(f"All {len(tokens)} tokens are those of model.generate().")
+    count = sequence.shape[1] - length
+    if sequence.equal(model.generate(**request)):
+        print(f"\nAll {count} tokens are those of model.generate().")
         return
     if dtype == torch.float32 and not args.int8:
         sys.exit("The tokens differ from those of model.generate().")
     # Rounding can tip a near tie, and from there on the two texts go their own ways.
-    gap, allowed = shortfall(model, prompt, tokens), 1.0 if args.int8 else 0.1
-    print(f"The text differs from model.generate(), by choices within {gap:.2f} of its best logit.")
+    gap, allowed = shortfall(model, sequence, count), 1.0 if args.int8 else 0.1
+    print(f"\nThe text differs from model.generate(), by choices within {gap:.2f} of its best.")
     if not gap <= allowed:
         sys.exit(f"That is more than the {allowed} allowed.")
 

@@ -85,6 +85,16 @@ def test_generate(run, llama, flags):
     assert "model.generate()" in output
 
 
+def test_continuous_batching_gives_each_request_its_own_answer(run, llama):
+    prompts = ["a b c d e", "f", "g h i"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    lines = run("continuous_batching", "--model", llama, "--tokens", 3, "--prompts", *prompts)
+    for prompt, line in zip(prompts, lines.splitlines(), strict=True):
+        answer = model.generate(torch.tensor([tokenizer.encode(prompt)]), max_new_tokens=3)[0, -3:]
+        assert line == f"{prompt} -> {tokenizer.decode(answer, skip_special_tokens=True)}"
+
+
 @pytest.mark.parametrize("count", [0, 252])
 def test_generate_refuses_to_run_past_the_cache(run, llama, capsys, count):
     with pytest.raises(SystemExit, match="2"):
