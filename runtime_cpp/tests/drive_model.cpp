@@ -2,6 +2,7 @@
 #include <cxxabi.h>
 
 #include "cuda.h"
+#include "host_device.h"
 #include "trtcompile/model.h"
 #include "wire.h"
 
@@ -14,9 +15,15 @@ using Named = std::vector<std::pair<std::string, HostTensor>>;
 
 HostTensor text_of(const std::string& text) { return {DType::kInteger, {}, text}; }
 
+struct CapturingOutputs : Outputs {
+  void* capture_scratch(size_t bytes) override { return scratch.emplace_back(bytes).data(); }
+  std::vector<DeviceBuffer> scratch;
+};
+
 struct Session {
   std::optional<Model> model;
-  Outputs outputs;
+  CapturingOutputs outputs;
+  Stream stream = nullptr;
 
   HostTensor fetched(const Input& x) {
     std::string bytes(byte_size(x.shape, x.dtype), '\0');
@@ -38,7 +45,7 @@ struct Session {
       if (end != label.npos && label[end] == '<') input = outputs[label.substr(end + 1)];
       inputs.push_back({std::string_view(label).substr(0, end), input});
     }
-    const int used = model->run(inputs, outputs, nullptr,
+    const int used = model->run(inputs, outputs, stream,
                                 profile.empty() ? kAuto : model->profile_index(profile));
     Named reply{{"profile", text_of(std::to_string(used))}};
     for (size_t index = 0; index < outputs.size(); ++index) {
@@ -72,6 +79,9 @@ struct Session {
       reply.emplace_back("count", text_of(std::to_string(model->check())));
     } else if (command == "replays") {
       reply.emplace_back("count", text_of(std::to_string(model->replays())));
+    } else if (command == "pretend_to_capture") {  // only on the host
+      stream = host_device::kCapturing;
+      reply.emplace_back("scratch", text_of(std::to_string(outputs.scratch.size())));
     } else if (command == "pin") {
       model->set_active_profile(word.empty() ? kAuto : model->profile_index(word));
     } else if (command == "reset") {

@@ -154,6 +154,11 @@ def test_padding_views_buffers_and_pins(place):
         assert_close(again["0.y"], eager(reply["0.y"], torch.ones(8), 0.5)[0]["y"])
         assert_close(again["1"], reply["0.y"])
 
+        if place == "host":  # a caller's graph must not hold memory that later calls reuse
+            assert cpp("pretend_to_capture") == {"scratch": "0"}
+            assert_like_eager(cpp, eager, (3, 5))
+            assert int(cpp("pretend_to_capture")["scratch"]) > 3  # the engine's, and what is padded
+
 
 def test_warming_up_checks_and_captures_and_keeps_the_buffers(place):
     artifact = stateful()

@@ -123,6 +123,21 @@ def test_writes_to_buffers_and_inputs_are_part_of_the_graph():
             assert_close((ours, module.total), (theirs, eager.total))
 
 
+def test_fullgraph_takes_keywords_and_nested_arguments():
+    class Nested(nn.Module):
+        def forward(self, x, extra=None, *, pair=None):
+            return x * extra["scale"][0] + pair.first
+
+    def caller(module):
+        return lambda x: module(pair=Pair(None, x + 1), x=x, extra={"scale": [x * 2]})
+
+    keywords = {"extra": {"scale": [rows(2)]}, "pair": Pair(None, rows(2))}
+    fast = compile_model(Nested(), [x := rows(2)], kwarg_inputs=keywords)
+    assert_close(
+        torch.compile(caller(fast), backend="eager", fullgraph=True)(x), caller(Nested())(x)
+    )
+
+
 def test_each_module_brings_its_own_file(models):
     first, second = models[0], compile_model(torch.cos, [rows(4)])
     program = export(nn.Sequential(second, first), (x := rows(4),), strict=True)

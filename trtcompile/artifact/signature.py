@@ -39,7 +39,7 @@ class Signature:
         if len(args) == self._plain_arity and not kwargs:
             return args
         given = dict(zip(self.positional, args, strict=False))
-        if len(args) > len(given) or not given.keys().isdisjoint(kwargs):
+        if len(args) > len(given) or any(name in given for name in kwargs):
             raise self._mismatch("got too many positional arguments")
         given.update(kwargs)
         leaves = []

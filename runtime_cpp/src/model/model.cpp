@@ -1,14 +1,15 @@
-// Loads a model, and routes its calls as trtcompile/runtime/dispatch.py does.
+// Loads a model onto a device, and keeps what its calls share.
 #include "trtcompile/model.h"
 
 #include <atomic>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "../cuda.h"
 #include "../tensorrt.h"
 #include "call.h"
-#include "elements.h"
+#include "routing.h"
 
 namespace trtcompile {
 
@@ -53,13 +54,6 @@ double elements(const Shapes& shapes) {
   return total;
 }
 
-bool overlap(const Input& a, const Input& b) {
-  const auto first = reinterpret_cast<uintptr_t>(a.data),
-             second = reinterpret_cast<uintptr_t>(b.data);
-  const size_t a_bytes = byte_size(a.shape, a.dtype), b_bytes = byte_size(b.shape, b.dtype);
-  return a_bytes && b_bytes && first < second + b_bytes && second < first + a_bytes;
-}
-
 }  // namespace
 
 class Model::State {
@@ -91,36 +85,9 @@ class Model::State {
     }
   }
 
-  /// Returns the declared profile too.
-  std::pair<Route, int> route(const Input* inputs, size_t count, int profile) {
-    const model::Table& table = document.table;
-    std::vector<Input> described(inputs, inputs + count);
-    Shapes shapes;
-    shapes.reserve(count);
-    for (size_t index = 0; index < std::min(count, table.inputs().size()); ++index) {
-      const InputSpec& spec = table.inputs()[index];
-      if (stands_for_scalar(inputs[index], spec)) described[index] = {nullptr, {}, spec.dtype};
-      shapes.push_back(described[index].shape);
-    }
-    profile = table.ranges.select(described.data(), count, profile == kAuto ? pin.load() : profile);
-    table.check_conditions(shapes);
-    const model::Table* closest = nullptr;
-    for (Variant& variant : variants) {
-      const auto& profiles = variant.saved.profiles;
-      const size_t own = std::find(profiles.begin(), profiles.end(), profile) - profiles.begin();
-      if (own == profiles.size()) continue;
-      const model::Table& narrower = variant.saved.table;
-      if (narrower.accepts(shapes, own)) {
-        return {{&variant, own, shapes, narrower.padded(shapes, own)}, profile};
-      }
-      // Conditions begin with the branches that led to a trace, so the closest tells most.
-      const size_t met = narrower.conditions_met(shapes);
-      if (met < narrower.conditions.size() && (!closest || met > closest->conditions_met(shapes))) {
-        closest = &narrower;
-      }
-    }
-    if (closest) closest->check_conditions(shapes);
-    throw ProfileError("No trace of the model takes the shapes " + model::describe(shapes) + ".");
+  Route route(const Input* inputs, size_t count, int profile) {
+    return find_route(document.table, variants, inputs, count,
+                      profile == kAuto ? pin.load() : profile);
   }
 
   void run(const Route& route, const Input* inputs, std::vector<Output>& outputs, Caller& caller,
@@ -235,41 +202,6 @@ class Model::State {
     return view;
   }
 
-  static bool stands_for_scalar(const Input& input, const InputSpec& spec) {
-    if (input.dtype != DType::kInteger || input.shape.rank() != 1 || spec.ranges[0].min.rank()) {
-      return false;
-    }
-    const int64_t value = input.shape[0];
-    const model::Number held =
-        model::from_element(model::to_element(value, spec.dtype), spec.dtype);
-    if (!held.is_real() && held.integer() != value) {
-      throw Error("input '" + spec.name + "' is " + std::to_string(value) + ", which " +
-                  to_string(spec.dtype) + " cannot hold.");
-    }
-    return true;
-  }
-
-  void check_memory(const Route& route, const Input* inputs) const {
-    const std::vector<InputSpec>& specs = document.table.inputs();
-    for (size_t index = 0; index < specs.size(); ++index) {
-      const auto& [data, shape, dtype] = inputs[index];
-      if (dtype != DType::kInteger && model::checked_bytes(shape, dtype) && !data) {
-        throw Error("input '" + specs[index].name + "' needs device memory.");
-      }
-    }
-    for (size_t written : route.variant->saved.mutated_inputs) {
-      const auto refusal = [&](const std::string& problem) {
-        return Error("The model writes to input '" + specs[written].name + "', which " + problem);
-      };
-      if (inputs[written].dtype == DType::kInteger) throw refusal("must be a tensor.");
-      for (size_t index = 0; index < specs.size(); ++index) {
-        if (index != written && overlap(inputs[written], inputs[index])) {
-          throw refusal("shares memory with input '" + specs[index].name + "'. Copy one of them.");
-        }
-      }
-    }
-  }
-
   void refuse_if_failed(const Variant& variant, size_t profile) const {
     if (const auto found = variant.failures.find(profile); found != variant.failures.end()) {
       throw Mismatch("The model failed its check on this GPU, and does not serve profile " +
@@ -318,11 +250,11 @@ int Model::run(const std::vector<NamedInput>& inputs, Outputs& outputs, Stream s
 }
 
 int Model::run(const Input* inputs, size_t count, Outputs& outputs, Stream stream, int profile) {
-  const auto [route, declared] = state_->route(inputs, count, profile);
+  const Route route = state_->route(inputs, count, profile);
   const std::vector<Input> given(inputs, inputs + count);  // they may be elements of `outputs`
   outputs.prepare(state_->output_names, given, state_->device, state_->context, stream);
   state_->run(route, given.data(), outputs.values_, outputs, stream);
-  return declared;
+  return static_cast<int>(route.variant->saved.profiles[route.profile]);
 }
 
 void Model::warm_up(const std::vector<std::vector<Shape>>& calls) {
@@ -333,7 +265,7 @@ void Model::warm_up(const std::vector<std::vector<Shape>>& calls) {
     for (size_t i = 0; i < std::min(shapes.size(), inputs().size()); ++i) {
       described[i].dtype = inputs()[i].dtype;
     }
-    routes.push_back(state_->route(described.data(), described.size(), kAuto).first);
+    routes.push_back(state_->route(described.data(), described.size(), kAuto));
   }
   Outputs outputs;
   outputs.prepare(state_->output_names, {}, state_->device, state_->context, nullptr);
