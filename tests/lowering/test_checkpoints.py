@@ -162,6 +162,13 @@ def test_pt2e_linear_layers_multiply_in_int8(stored, low):
     assert stored() == ({torch.int8}, True) and not fast.report.in_floats
 
 
+def test_the_graph_module_that_pt2e_gives(stored):
+    x = torch.randn(3, 64, device=DEVICE)
+    model = torch.export.export(QDQ(F.linear, (32, 64)).to(DEVICE), (x,)).module()
+    assert_close(compile_model(model, [x])(x), model(x))
+    assert stored() == ({torch.int8}, True)
+
+
 def test_what_tensorrt_cannot_quantize_is_computed_in_floats_and_reported(stored):
     layers = QDQ(F.conv2d, (32, 8, 3, 3)), nn.Flatten(), QDQ(F.linear, (32, 128), zero_point=-20)
     fast = check(nn.Sequential(*layers), (torch.randn(2, 8, 4, 4),))

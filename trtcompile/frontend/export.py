@@ -135,7 +135,9 @@ def _trace(
             program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
             for held in (program.constants, program.state_dict):
                 held.update({name: originals.get(id(x), x) for name, x in held.items()})
-        return Trace(program, outputs[-1], tuple({size.node.expr for size in compared}), changes)
+        # Export interprets a GraphModule, such as PT2E gives, without calling its hooks.
+        output = outputs[-1] if outputs else program.call_spec.out_spec
+        return Trace(program, output, tuple({size.node.expr for size in compared}), changes)
 
     with rnns_as_loops() if as_loops else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")

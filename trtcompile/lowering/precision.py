@@ -75,7 +75,7 @@ def mix_precision(graph: fx.Graph, half: torch.dtype, keep: kinds.Predicate) -> 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), halves.get)
         result = editing.insert_call(node, node.target, *args, **kwargs)
         widened = editing.insert_call(node, aten.to.dtype, result, torch.float32)
-        node.replace_all_uses_with(widened)
+        editing.replace(node, widened)
         narrow[widened] = result
     editing.remove_dead(graph)
 

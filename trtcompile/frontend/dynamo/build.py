@@ -43,13 +43,15 @@ class Build:
             name, dtype, _ = capture.arguments[index]
             shapes = tuple(ranges.shape(index, sizes) for sizes in distinct)
             specs[name] = InputSpec(name, dtype, shapes, capture.buckets(index))
+        self._inputs, self._device = picker(inputs), capture.device
+        self._floats = [inputs.index(index) for index in capture.floats]
         self.module = compile_declared(
             capture.module(inputs, {index: values[index] for index in weights}),
             Declaration(tuple(specs), {}, specs, len(specs)),
             Placement(capture.device, dataclasses.replace(options, auto_select_profiles=True)),
             Choices(),
             strict=False,  # what a guard excludes, Dynamo sends to another graph
-            calibration_calls=[tuple(values[index] for index in inputs)],
+            calibration_calls=[self._operands(values)],
         )
         if self.module.profile_table.has_buckets and not options.dryrun:
             self.module.warmup()  # which nobody else can call
@@ -58,16 +60,18 @@ class Build:
         self.state = {i for i in weights if capture.arguments[i].name in program.state}
         written = [inputs[position] for position in program.mutated_inputs]
         self.writes = bool(written)
-        self._inputs, self._written = picker(inputs), picker(written)
-        self._floats = [inputs.index(index) for index in capture.floats]
-        self._device = capture.device
+        self._written = picker(written)
 
-    def run(self, values: Sequence[Any], pin: int) -> Any:
+    def _operands(self, values: Sequence[Any]) -> Sequence[Any]:
         inputs = self._inputs(values)
         if self._floats:
             inputs = list(inputs)
             for i in self._floats:  # a copy to the GPU would wait for it
                 inputs[i] = torch.full((), inputs[i].item(), dtype=torch.float, device=self._device)
+        return inputs
+
+    def run(self, values: Sequence[Any], pin: int) -> Any:
+        inputs = self._operands(values)
         if pin == AUTO:
             outputs = self.module.forward(*inputs)
         else:
