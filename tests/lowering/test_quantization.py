@@ -183,6 +183,22 @@ def test_the_example_or_the_first_call_calibrates(backend):
     assert 0.02 < relative_error(fast, model, tokens) < 0.1
 
 
+def test_prompts_calibrate_a_generator():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=96, eos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config).to(DEVICE).eval(), torch.randint(96, (1, 6))
+    options = {"max_length": 16, "shapes": [(1, 1, 16), (1, 4, 16)], "activation_dtype": FP8}
+    with pytest.raises(TrtCompileError, match="holds token ids"):
+        trtcompile.compile_generator(model, calibration_calls=["a text"], **options)
+    prompts = [ids, {"input_ids": [3, 4, 0], "attention_mask": [1, 1, 0]}]
+    fast = trtcompile.compile_generator(
+        model, calibration_calls=prompts, require_full_compilation=True, **options
+    )
+    how = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (x.generate(ids.to(DEVICE), **how).logits[0] for x in (fast, model))
+    assert 0.02 < (actual - expected).norm() / expected.norm() < 0.15
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -34,7 +34,7 @@ class TrtCompilePartitioner(Partitioner):
         **options: Any,
     ) -> None:
         super().__init__()
-        if Options.parse(options).dryrun:
+        if Options.parse({k: x for k, x in options.items() if k != "calibration_calls"}).dryrun:
             raise TrtCompileError("A dry run has no engines to delegate to. Leave out dryrun.")
         self._inputs, self._options = inputs, options | {"kwarg_inputs": kwarg_inputs}
         self._specs = []

@@ -15,6 +15,7 @@ from trtcompile.integrations.generation.adapting import adapted
 from trtcompile.integrations.generation.decoder import source_shapes
 from trtcompile.integrations.generation.generator import Generator
 from trtcompile.integrations.generation.modules import Encoder, Projections, Step
+from trtcompile.integrations.generation.prompts import step_calls
 from trtcompile.integrations.generation.self_check import check_step, example_call
 from trtcompile.integrations.generation.shapes import StepShape, default_shapes, parse_shapes
 from trtcompile.options import Options
@@ -28,7 +29,7 @@ _MIN_LENGTH = 4
 @torch.inference_mode(False)
 @torch.no_grad()
 def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) -> Generator:
-    Options.parse(options)
+    settings = Options.parse({k: x for k, x in options.items() if k != "calibration_calls"})
     is_model = isinstance(model, transformers.PreTrainedModel) and not isinstance(model, Generator)
     if not is_model or not model.can_generate():
         raise TrtCompileError(
@@ -48,6 +49,9 @@ def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) 
     # A shape has a CUDA graph for each place in the cache. Tuning adds no copy of the weights.
     graphs = sum(max_rows - shape.rows + 2 for shape in shapes)
     options = {"max_cuda_graphs": graphs, "max_variant_bytes": 0} | options
+    if settings.activation_dtype:
+        prompts = options.get("calibration_calls")
+        options["calibration_calls"] = step_calls(prompts, step, shapes, max_length)
     parts: dict[str, Any] = {"step": (step, _step_inputs(step, shapes, max_length))}
     if model.config.is_encoder_decoder:
         source, hidden = _source_inputs(example[model.main_input_name], step.encoded, shapes)
