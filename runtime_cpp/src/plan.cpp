@@ -89,6 +89,10 @@ std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Bi
       throw mismatch("has no " + to_string(dtype) + (is_input ? " input '" : " output '") + name +
                      (integer ? "'" : "' on the GPU"));
     }
+    const auto is_taken = [&](const Binding& earlier) { return earlier.name == name; };
+    if (std::any_of(matched.begin(), matched.end(), is_taken)) {
+      throw mismatch("has only one '" + name + "'");
+    }
     matched.push_back(*found);
   };
   const auto& inputs = spec.table.inputs();

@@ -156,6 +156,13 @@ def test_nonsense_with_good_checksums_is_refused_or_harmless(saved):
     assert {"ProfileError", "TensorRTError", "UnsupportedModel", "Mismatch"} < outcomes.keys()
 
 
+def test_a_name_that_comes_twice_would_leave_an_input_unbound(saved):
+    good, parts, engines = saved
+    twice = mutated(good, ("engines", 0, "table", "inputs", 1, "name"), "x")
+    with Program("drive_model", "host", engines) as cpp, pytest.raises(Refused, match="one 'x'"):
+        cpp("open_bytes", packed(twice, parts))
+
+
 def test_formulas_mean_what_they_do_in_python(saved):
     good, parts, _ = saved
     steps, generator, expected = [], random.Random(0), []
