@@ -1,6 +1,7 @@
 """Checks that a model can be served, and compiles its step and its encoder."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from trtcompile.errors import TrtCompileError
+from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.frontend.compile import compile
+from trtcompile.frontend.export import Untraceable
 from trtcompile.integrations.generation.adapting import adapted
 from trtcompile.integrations.generation.decoder import source_shapes
 from trtcompile.integrations.generation.generator import Generator
@@ -41,7 +43,7 @@ def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) 
         shapes = default_shapes(max_rows, max_length)
     else:
         shapes = parse_shapes(given, max_rows, max_length)
-    with _refusing(model):
+    with _refusing(model, Exception):  # the model's own, of any kind
         copied = adapted(model, max_length)
         example = example_call(model, torch.Generator().manual_seed(0))
         step = Step(copied, example)
@@ -59,11 +61,14 @@ def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) 
             "encoder": (Encoder(copied), source),
             "projections": (Projections(copied), hidden),
         }
-    compiled = {
-        name: compile(module.eval(), inputs, **_for_part(options, name))
-        for name, (module, inputs) in parts.items()
-    }
-    return Generator.of(type(model), model.config, model.generation_config, compiled)
+    with _refusing(model, Untraceable, ProfileError):
+        compiled = {
+            name: compile(module.eval(), inputs, **_for_part(options, name))
+            for name, (module, inputs) in parts.items()
+        }
+    config = copy.deepcopy(model.config)
+    config.dtype = model.dtype
+    return Generator.of(type(model), config, model.generation_config, compiled)
 
 
 def _limits(model: Any, max_rows: Any, max_length: Any) -> tuple[int, int]:
@@ -86,12 +91,12 @@ def _limits(model: Any, max_rows: Any, max_length: Any) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _refusing(model: Any) -> Iterator[None]:
+def _refusing(model: Any, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # the model's own, of any kind
+    except kinds as error:
         is_ours = isinstance(error, NotImplementedError)
         problem = error if is_ours else f"it fails on a static cache ({error!r})"
         raise TrtCompileError(

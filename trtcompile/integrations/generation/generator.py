@@ -68,9 +68,6 @@ class Generator:
             for name, _ in tensors:
                 setattr(module, name, None)
         self.config.architectures = [kind.__name__]
-        self.config.dtype = next(
-            x.dtype for x in parts["step"].profile_table.inputs[3:] if x.dtype != torch.bool
-        )
         self._vocabulary = config.get_text_config(decoder=True).vocab_size
         self._cache_name, self._lock = cache_argument(kind), threading.RLock()
         self.__class__ = _joined(kind)
