@@ -39,6 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--dryrun", action="store_true", help="round alike, but run in PyTorch")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -58,9 +59,9 @@ def main() -> None:
     tokens = trtcompile.Input(
         min_shape=(1, 2), opt_shape=(1, 96), max_shape=(1, 256), dtype=torch.int64
     )
-    print("| Mode | Plan, MB | Logit error (L2) | Same top token | KL divergence | Runtime |")
+    print("| Mode | Logit error (L2) | Same top token | Mean KL divergence |")
     for mode in args.modes:
-        options = MODES[mode] | {"require_full_compilation": True, "verify": False}
+        options = MODES[mode] | {"require_full_compilation": True, "dryrun": args.dryrun}
         if "activation_dtype" in options:
             options["calibration_calls"] = calibration
         fast = trtcompile.compile(eager, [tokens], **options)
@@ -69,12 +70,8 @@ def main() -> None:
         divergence = nn.functional.kl_div(
             actual.log_softmax(-1), expected.log_softmax(-1), reduction="batchmean", log_target=True
         )
-        print(
-            f"| {mode} | {sum(len(engine.plan) for engine in fast.engines) / 1e6:.0f} "
-            f"| {(actual - expected).norm() / expected.norm():.1%} | {same} of {len(expected)} "
-            f"| {divergence:.4f} | {fast.report.runtime} |",
-            flush=True,
-        )
+        error = (actual - expected).norm() / expected.norm()
+        print(f"| {mode} | {error:.1%} | {same} of {len(expected)} | {divergence:.4f} |")
         del fast
 
 
