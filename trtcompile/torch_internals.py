@@ -59,7 +59,6 @@ _LAZY = {
     "TensorProperty": "torch._dynamo.source:TensorProperty",
     "TensorPropertySource": "torch._dynamo.source:TensorPropertySource",
     "TracingContext": "torch._guards:TracingContext",
-    "NamedDataStore": "executorch.exir._serialize._named_data_store:NamedDataStore",
     "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
     "begin_allocating_to_pool": "torch._C:_cuda_beginAllocateCurrentStreamToPool",
     "end_allocating_to_pool": "torch._C:_cuda_endAllocateToPool",
@@ -149,6 +148,13 @@ def outside_tracing() -> Iterator[None]:
     """Ops run for real, and go unrecorded."""
     with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def executorch_data_store() -> Any:
+    """What a backend puts a delegate's named data into. ExecuTorch is an optional extra."""
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+
+    return NamedDataStore()
 
 
 def is_erased(node: fx.Node) -> bool:

@@ -9,9 +9,9 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch import fx
 from torch.export import ExportedProgram
 
-from trtcompile import torch_internals
 from trtcompile.artifact.format import cpp_support, files
 from trtcompile.errors import TrtCompileError
+from trtcompile.torch_internals import executorch_data_store
 
 #: The key of the compile spec that names the .ptd file.
 DATA_FILE = "data_file"
@@ -50,7 +50,7 @@ class TrtCompileBackend(BackendDetails):
         for picked in list[Any](graph.output_node().args)[0]:
             words += ["output", tensor_outputs[picked.args[1] - 1]]
 
-        store = torch_internals.NamedDataStore()
+        store = executorch_data_store()
         tag = next((x.value.decode() for x in compile_specs if x.key == DATA_FILE), None)
         store.add_named_data(key, file, external_tag=tag)
         header = " ".join(map(str, words)).encode()
