@@ -13,6 +13,7 @@ GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64, **SMALL}
 CONFIGS = {
     "llama": transformers.LlamaConfig(**GROUPED),
     "gpt2": transformers.GPT2Config(**SMALL),
+    "opt": transformers.OPTConfig(ffn_dim=64, word_embed_proj_dim=192, **SMALL),
     "sliding": transformers.MistralConfig(sliding_window=8, **GROUPED),
 }
 

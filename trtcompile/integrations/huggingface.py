@@ -52,6 +52,12 @@ class StaticCacheLM(nn.Module):
                 ours.register_buffer(name, slots, persistent=False)
         # Older releases of transformers read the position from this argument, not from the cache.
         self._takes_positions = "cache_position" in inspect.signature(model.forward).parameters
+        # A model that counts positions in its mask would make one whose size depends on `start`.
+        self._counts_in_mask = any(
+            "attention_mask" in inspect.signature(module.forward).parameters
+            for module in model.modules()
+            if isinstance(module, nn.Embedding)
+        )
         self._check()
 
     def forward(self, input_ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
@@ -74,6 +80,10 @@ class StaticCacheLM(nn.Module):
             options["cache_position"] = start + torch.arange(
                 input_ids.shape[1], device=start.device
             )
+        if self._counts_in_mask:
+            positions = start + torch.arange(input_ids.shape[1], device=start.device)
+            options["position_ids"] = positions[None]
+            options["attention_mask"] = input_ids.new_ones(input_ids.shape[0], self.max_length)
         return self.model(input_ids, **options, logits_to_keep=1).logits[:, -1]
 
     @torch.no_grad()
