@@ -78,6 +78,18 @@ def test_the_fixture_means_what_it_did(path):
         torch.testing.assert_close([ours["y"], loaded.total], [theirs["y"], model.total])
 
 
+def test_the_fixture_of_format_2_means_what_it_did(tmp_path):
+    source, path = SOURCE.with_name("format_2.py"), tmp_path / "model.trtc"
+    path.write_bytes(lzma.decompress(source.with_suffix(".trtc.xz").read_bytes()))
+    loaded, model = trtcompile.load(path), runpy.run_path(str(source))["Model"]()
+    stand_in(loaded.engines[0], lambda inputs: [inputs["x"].cos().T.contiguous()])
+    stand_in(loaded.engines[1], lambda inputs: [inputs["x"].sin().T.contiguous()])
+    for rows in (3, 8, 9):
+        x = torch.randn(rows, 3, device=loaded.device)
+        torch.testing.assert_close(loaded(x, unread=1), model(x), check_stride=True)
+    assert loaded.serving_stats()["calls_by_bucket"] == {"4x3": 1, "8x3": 1, "16x3": 1}
+
+
 NEW_PROCESS = """
 import runpy, sys, torch, trtcompile
 path, source, *runtimes = sys.argv[1:]
