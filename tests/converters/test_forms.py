@@ -45,6 +45,7 @@ class Routed(nn.Module):
 #: By decision or the start of one: the model, its input's profiles, and options.
 CASES = {
     "fusion": (Gated, ROWS, {}),
+    "optimum": (Gated, ROWS, {}),
     "matmul": (lambda: Function(lambda x: x @ x.mT), [((1, 2, 65_536), 2, 8)], {}),
     "projections": (Gated, ROWS, {}),
     "linear": (lambda: nn.Linear(512, 16), ROWS, {}),
