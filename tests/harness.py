@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -100,3 +101,8 @@ def check(model, *calls, inputs=None, **options):
 def stand_in(engine, evaluate):
     """Lets a loaded engine, which has no network, run on the CPU."""
     engine._artifact = dataclasses.replace(engine.artifact, evaluate=evaluate)
+
+
+def beyond_torch_2_11(reason):
+    """For what that release of torch cannot do itself."""
+    return pytest.mark.xfail(torch.__version__ < "2.12", reason=reason, strict=True)

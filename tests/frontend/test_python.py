@@ -304,3 +304,13 @@ def test_a_torchvision_detector_runs_with_its_backbone_and_head_compiled():
         compiled = trtcompile.compile_submodules(model, [images])
         assert_close(model(images)[0]["scores"], expected[0]["scores"])
     assert [name for name, fast in compiled.items() if fast.engines] == ["backbone", "head"]
+
+
+def test_tensors_may_pass_through_kwargs():
+    class Model(nn.Module):
+        def forward(self, x, **more):
+            return x * more["gain"] + more["shift"]
+
+    fast = compile_model(Model(), [ROWS], kwarg_inputs={"shift": ROWS, "gain": 2})
+    x, shift = randn(3, 4), randn(3, 4)
+    assert_close(fast(x, gain=2, shift=shift), Model()(x, gain=2, shift=shift))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, ranged
+from harness import DEVICE, beyond_torch_2_11, check, ranged
 from torch import nn
 
 CALLS = [(torch.randn(rows, 3, 4),) for rows in (2, 5)]
@@ -48,6 +48,7 @@ def test_a_mask_from_data_after_a_constant_one_stays_in_pytorch():
     assert not any("sin" in op for op in fast.report.fallback_ops)
 
 
+@beyond_torch_2_11("export cannot index by a tensor beside a slice")
 def test_a_tensor_as_an_index():
     def model(x, step):
         y = x.clone()

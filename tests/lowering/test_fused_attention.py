@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, assert_matches, check, compile_model, on_device, ranged
+from harness import (
+    DEVICE,
+    assert_matches,
+    beyond_torch_2_11,
+    check,
+    compile_model,
+    on_device,
+    ranged,
+)
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -32,6 +40,7 @@ class FastPath(nn.TransformerEncoderLayer):
         )
 
 
+@beyond_torch_2_11("the fused layer has no shape function for dynamic sizes")
 def test_encoder_layer_with_padding():
     def call(*lengths):
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]

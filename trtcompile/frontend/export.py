@@ -1,6 +1,8 @@
 """Exports a module as one program for all of its profiles, trying a few example shapes."""
 
 import collections
+import functools
+import inspect
 import itertools
 import math
 import warnings
@@ -132,6 +134,7 @@ def _trace(
             _passing_objects(copied, declaration) as outputs,
             noting_comparisons() as compared,
         ):
+            _name_keywords(copied, kwargs)
             program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
             for held in (program.constants, program.state_dict):
                 held.update({name: originals.get(id(x), x) for name, x in held.items()})
@@ -149,6 +152,22 @@ def _trace(
             with Respelled() if is_mistraced else nullcontext():
                 trace = run_export(state)
     return trace
+
+
+def _name_keywords(model: nn.Module, keywords: Collection[str]) -> None:
+    """Export in torch 2.11 cannot match dynamic shapes to the keywords that `**kwargs` takes."""
+    signature, forward = inspect.signature(model.forward), model.forward
+    named = {k: x for k, x in signature.parameters.items() if x.kind is not x.VAR_KEYWORD}
+    unnamed = [name for name in keywords if name not in named]
+    if unnamed and len(named) < len(signature.parameters):
+
+        @functools.wraps(forward)
+        def spelled_out(*args: Any, **kwargs: Any) -> Any:
+            return forward(*args, **kwargs)
+
+        added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in unnamed]
+        vars(spelled_out)["__signature__"] = inspect.Signature([*named.values(), *added])
+        model.forward = spelled_out
 
 
 @contextmanager

@@ -26,7 +26,7 @@ _NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16|Float8\w*)'")
 _SELECTORS = {"index", "indices", "mask", "condition"}
 #: These check their operands' sizes, so wrong ones are safe. Others, such as `gru`, would crash.
 _SHRINKABLE = kinds.packets(
-    "linear bilinear matmul mm bmm addmm addbmm baddbmm einsum scaled_dot_product_attention "
+    "linear bilinear matmul mm bmm addmm addbmm baddbmm scaled_dot_product_attention "
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d embedding cat"
 )
 
