@@ -2,13 +2,12 @@
 
 import datetime
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from harness import assert_close, ranged
+from ranks import assert_ranks_pass
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 
@@ -63,20 +62,8 @@ def run_rank(rank, rendezvous):
 
 
 def test_tensor_parallel_model(tmp_path):
-    command = [sys.executable, __file__, (tmp_path / "rendezvous").as_uri()]
-    root = str(Path(trtcompile.__file__).parents[1])
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, (root, os.environ.get("PYTHONPATH")))),
-    }
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
-    try:
-        assert [rank.wait(SECONDS) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert_ranks_pass(__file__, (tmp_path / "rendezvous").as_uri(), RANKS, SECONDS)
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[2]), sys.argv[1])
+    run_rank(int(os.environ["RANK"]), sys.argv[1])

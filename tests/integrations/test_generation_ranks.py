@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from generation_models import assert_generates, prompts, tiny
 from harness import stand_in
+from ranks import assert_ranks_pass
 from transformers.distributed import DistributedConfig
 
 import trtcompile
@@ -40,26 +40,7 @@ def run_rank(rank, folder):
 
 def test_tensor_parallel_generation(tmp_path):
     tiny("qwen3", tie_word_embeddings=True).save_pretrained(tmp_path)
-    paths = (Path(trtcompile.__file__).parents[1], Path(__file__).parents[1])
-    environment = os.environ | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "WORLD_SIZE": str(RANKS),
-        "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, str(tmp_path)],
-            env=environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        )
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [rank.wait(SECONDS) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert_ranks_pass(__file__, tmp_path, RANKS, SECONDS, CUDA_VISIBLE_DEVICES="")
 
 
 if __name__ == "__main__":
