@@ -10,6 +10,7 @@ from torch import fx
 
 from trtcompile.artifact.signature import Signature
 from trtcompile.compiler import followers
+from trtcompile.graph import facts
 from trtcompile.options import Options
 from trtcompile.profiles import points
 from trtcompile.profiles.input import Range
@@ -70,8 +71,7 @@ class Job:
             for spec, shape in zip(self.table.inputs, self.symbols.shapes(point), strict=True)
         )
         table = ProfileTable((self.table.names[profile],), inputs)
-        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
-        symbols = Symbols(table, [getattr(value, "shape", (value,)) for value in traced])
+        symbols = Symbols(table, facts.input_shapes(self.graph))
         return replace(self, table=table, symbols=symbols)
 
     def with_followers_tied(self) -> "Job":
@@ -81,5 +81,4 @@ class Job:
 
     @functools.cached_property
     def _declared_ladders(self) -> list[points.Ladders]:
-        traced = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
-        return points.ladders(self.table, self.symbols, traced)
+        return points.ladders(self.table, self.symbols, facts.input_shapes(self.graph))

@@ -64,9 +64,8 @@ def compile(
     for each tensor. An `ExportedProgram` needs neither if its dynamic axes are bounded.
     """
     if aliases.pop_is_lazy(options):
-        declared = aliases.pop_inputs(options, inputs), kwarg_inputs
-        declared = pytree.tree_map_only(torch.Tensor, lambda _: None, declared)
-        options |= dict(zip(("inputs", "kwarg_inputs"), declared, strict=True))
+        given = {"inputs": aliases.pop_inputs(options, inputs), "kwarg_inputs": kwarg_inputs}
+        options |= pytree.tree_map_only(torch.Tensor, lambda _: None, given)
         return torch.compile(model, backend="trtcompile", options=options)  # type: ignore
     compiled = compile_with(Choices(), model, inputs, kwarg_inputs=kwarg_inputs, **options)
     if isinstance(getattr(model, "__self__", None), nn.Module):

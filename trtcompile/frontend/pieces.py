@@ -122,8 +122,7 @@ class Tracer:
                 region = self._narrowed(region, region, limit, rest)
             if not region.profiles:
                 return None, rest
-        traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-        region = region.restated([getattr(value, "shape", (value,)) for value in traced])
+        region = region.restated(facts.input_shapes(graph))
         assumptions = self._assumptions(graph, region.symbols)
         branched = region  # sizes at which this side fails may work on the other
         ranges = [] if self.eager else declared_ranges(trace.program)

@@ -70,6 +70,12 @@ def tensors(node: fx.Node) -> list[torch.Tensor]:
     return [x for x in pytree.tree_leaves(traced(node)) if isinstance(x, torch.Tensor)]
 
 
+def input_shapes(graph: fx.Graph) -> list[Any]:
+    """The traced shape of each placeholder. An int's shape is its value."""
+    values = (node.meta["val"] for node in graph.find_nodes(op="placeholder"))
+    return [getattr(value, "shape", (value,)) for value in values]
+
+
 def variable_inputs(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if constant(source) is None]
 

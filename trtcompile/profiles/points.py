@@ -27,11 +27,11 @@ def shape_at(traced: Any, symbols: Symbols, point: Point) -> Shape:
 
 
 def ladders(table: ProfileTable, symbols: Symbols, traced: Sequence[Any]) -> list[Ladders]:
-    """By profile. `traced` holds the inputs, whose tied axes must have buckets that agree."""
+    """By profile. `traced` holds the inputs' shapes. Tied axes must have buckets that agree."""
     axes = [
         (spec, axis, size)
-        for spec, value in zip(table.inputs, traced, strict=True)
-        for axis, size in enumerate(map(symbols.expr, getattr(value, "shape", (value,))))
+        for spec, shape in zip(table.inputs, traced, strict=True)
+        for axis, size in enumerate(map(symbols.expr, shape))
     ]
     found: list[Ladders] = []
     for profile in range(len(table.names)):

@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from trtcompile import torch_internals
 from trtcompile.artifact.program import engine_called
+from trtcompile.torch_internals import pytree
 
 
 class _Compiled(nn.Module):
@@ -25,7 +26,7 @@ class _Compiled(nn.Module):
         inputs = [x.contiguous() if torch.is_tensor(x) else x for x in values]
         if self._compiled is None:
             with torch_internals.compile_lock, torch.inference_mode(False), torch.no_grad():
-                examples = [x.clone() if torch.is_tensor(x) else x for x in inputs]
+                examples = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
                 self._compiled = torch_internals.inductor(self._ops, examples, {"freezing": True})
         return self._compiled(*inputs)
 

@@ -14,6 +14,7 @@ from trtcompile.profiles.table import ProfileTable, Shapes
 from trtcompile.runtime.bars import shown
 from trtcompile.runtime.dispatch import Dispatcher, Route
 from trtcompile.runtime.engine import Engine
+from trtcompile.torch_internals import pytree
 
 _PHASE = "Warming up"
 
@@ -129,8 +130,8 @@ def _own_routes(dispatcher: Dispatcher) -> list[tuple[Route, Any]]:
 
 
 def _copies(route: Route, inputs: Sequence[Any], state: Mapping[str, Any]) -> tuple[Any, Any]:
-    inputs = [x.clone() if torch.is_tensor(x) else x for x in inputs]
-    return inputs, [state[name].clone() for name in route.destination.runner.variant.program.state]
+    buffers = [state[name] for name in route.destination.runner.variant.program.state]
+    return pytree.tree_map_only(torch.Tensor, torch.clone, (list(inputs), buffers))
 
 
 def _rehearse(route: Route, inputs: Sequence[Any], state: Mapping[str, Any]) -> None:

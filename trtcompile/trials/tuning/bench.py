@@ -19,6 +19,7 @@ from trtcompile.profiles.table import Shapes
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
+from trtcompile.torch_internals import pytree
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.indices import CheckedIndices
 from trtcompile.trials.interpreter import Step, call, run_graph
@@ -123,4 +124,4 @@ def _measure(module: CompiledModule, artifact: Artifact, case: _Case, pin: int) 
 
 
 def _copies(values: list[Any]) -> list[Any]:
-    return [x.clone() if torch.is_tensor(x) else x for x in values]
+    return pytree.tree_map_only(torch.Tensor, torch.clone, values)
