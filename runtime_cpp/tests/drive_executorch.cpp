@@ -19,7 +19,6 @@ using trtcompile::executorch::kBackend;
 namespace {
 
 const Wire wire{stdin, stdout};
-using Named = std::vector<std::pair<std::string, HostTensor>>;
 
 void must(et::Error status) {
   if (status != et::Error::Ok) throw std::runtime_error(et::to_string(status));
@@ -104,13 +103,8 @@ struct Session {
 int main() {
   trtcompile::executorch::provide_cuda_allocator();
   for (Session session; wire.has_more();) {
-    const std::string command = wire.text(), word = wire.text();
-    Named given(wire.number());
-    for (auto& [name, x] : given) name = wire.text(), x = wire.tensor();
     try {
-      const Named reply = session.answer(command, word, given);
-      wire << std::string() << reply.size();
-      for (const auto& [name, x] : reply) wire << name << x;
+      answer_next(wire, session);
     } catch (const std::runtime_error& error) {
       wire << std::string(error.what());
     }

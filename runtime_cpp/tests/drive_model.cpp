@@ -11,7 +11,6 @@ using namespace trtcompile;
 namespace {
 
 const Wire wire{stdin, stdout};
-using Named = std::vector<std::pair<std::string, HostTensor>>;
 
 HostTensor text_of(const std::string& text) { return {DType::kInteger, {}, text}; }
 
@@ -100,13 +99,8 @@ struct Session {
 // Any exception that is no Error ends the program, and so fails the test.
 int main() {
   for (Session session; wire.has_more();) {
-    const std::string command = wire.text(), word = wire.text();
-    Named given(wire.number());
-    for (auto& [name, x] : given) name = wire.text(), x = wire.tensor();
     try {
-      const Named reply = session.answer(command, word, given);
-      wire << std::string() << reply.size();
-      for (const auto& [name, x] : reply) wire << name << x;
+      answer_next(wire, session);
     } catch (const Error& error) {
       char* type = abi::__cxa_demangle(typeid(error).name(), nullptr, nullptr, nullptr);
       wire << std::string(type) + ": " + error.what();

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "trtcompile/tensor.h"
@@ -60,3 +61,17 @@ struct Wire {
     if (std::fread(target, 1, count, in) != count) std::abort();
   }
 };
+
+using Named = std::vector<std::pair<std::string, HostTensor>>;
+
+/// Reads one request from the Python test, and sends what `session.answer` returns for it.
+/// If that throws, nothing has been sent, and the caller sends the error's text.
+template <typename Session>
+void answer_next(const Wire& wire, Session& session) {
+  const std::string command = wire.text(), word = wire.text();
+  Named given(wire.number());
+  for (auto& [name, x] : given) name = wire.text(), x = wire.tensor();
+  const Named reply = session.answer(command, word, given);
+  wire << std::string() << reply.size();
+  for (const auto& [name, x] : reply) wire << name << x;
+}
