@@ -231,13 +231,26 @@ def test_one_engine_matches_eager(name):
     assert (first[0] - first[1]).norm() > 3e-3 * first[0].norm()
 
 
-def in_float16(name):
-    """All builds would take minutes more, so without a GPU these stand for the rest."""
-    return pytest.param(name, marks=() if name in ("ConvNeXt", "Gemma3") else pytest.mark.gpu)
+def in_ci(name, *chosen):
+    """All builds would take minutes more, so without a GPU the chosen stand for the rest."""
+    return pytest.param(name, marks=() if name in chosen else pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("name", [in_ci(name, "EfficientNet", "CLIP") for name in ARCHITECTURES])
+@torch.no_grad()
+def test_a_refit_reaches_every_weight(name):
+    create, inputs = ARCHITECTURES[name]
+    model, other = create().eval().to(DEVICE), enliven(create()).to(DEVICE)
+    call = on_device({k: example(k, dtype, shapes[1], 1) for k, (dtype, *shapes) in inputs.items()})
+    fast = compile_model(model, [], kwarg_inputs=call, refittable=True)
+    fast.refit(other)
+    assert_close(fast(**call), other(**call))
 
 
 # BART cannot be exported in float16: see below.
-@pytest.mark.parametrize("name", [in_float16(name) for name in ARCHITECTURES if name != "BART"])
+@pytest.mark.parametrize(
+    "name", [in_ci(name, "ConvNeXt", "Gemma3") for name in ARCHITECTURES if name != "BART"]
+)
 @torch.no_grad()
 def test_float16_is_about_as_exact_as_in_eager(name):
     create, inputs = ARCHITECTURES[name]

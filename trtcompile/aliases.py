@@ -8,6 +8,7 @@ import torch
 from trtcompile.errors import TrtCompileError
 
 _RENAMED = {
+    "enable_weight_streaming": "stream_weights",
     "engine_cache_dir": "cache_dir",
     "truncate_long_and_double": "truncate_double",
 }
@@ -25,10 +26,8 @@ _REPLACED: dict[str, tuple[Any, str]] = {
     "device": (None, "move the model to that GPU before compiling"),
     "disable_tf32": (False, "set torch.backends.cudnn.allow_tf32 = False while compiling"),
     "enable_cross_compile_for_windows": (False, "compile on the platform that runs the engine"),
-    "enable_weight_streaming": (False, "shrink the weights with weight_dtype"),
     "hardware_compatible": (False, "list the GPUs in compute_capabilities"),
-    "immutable_weights": (True, "compile again when the weights change"),
-    "strip_engine_weights": (False, "save(external_data=True) to keep the plans in another file"),
+    "strip_engine_weights": (False, "compile with refittable=True, and save(weights=False)"),
     "torch_executed_modules": ([], "list their ops in torch_executed_ops"),
     "version_compatible": (False, "compile again for each version of TensorRT"),
 }
@@ -68,7 +67,9 @@ def check_save_options(given: Mapping[str, Any]) -> None:
             "file with trtcompile.load() or from C++."
         )
     if unknown := sorted(given.keys() - _SAVE_OPTIONS - {"output_format"}):
-        raise TrtCompileError(f"save() has no option {unknown[0]!r}, only external_data.")
+        raise TrtCompileError(
+            f"save() has no option {unknown[0]!r}, only external_data and weights."
+        )
 
 
 def without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,6 +87,8 @@ def without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
             raise TrtCompileError(f"trtcompile cannot honour {alias}={value!r}. Instead, {advice}.")
     for alias in _RENAMED.keys() & given:
         put(alias, _RENAMED[alias], options.pop(alias))
+    if "immutable_weights" in options:
+        put("immutable_weights", "refittable", not options.pop("immutable_weights"))
     if caching := [x for x in ("cache_built_engines", "reuse_cached_engines") if x in given]:
         put(caching[0], "cache", any([options.pop(alias) for alias in caching]))  # noqa: C419
     lower = options.pop("autocast_low_precision_type", None)

@@ -26,7 +26,7 @@ class TensorRTError(TrtCompileError):
 
 
 class FrozenWeights(TrtCompileError, RuntimeError):
-    """`load_state_dict` was given more than the buffers that calls change."""
+    """The engines cannot take these weights without a new build."""
 
 
 class Mismatch(TrtCompileError):

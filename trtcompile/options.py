@@ -20,7 +20,7 @@ Verbosity = Literal["none", "layer_names_only", "detailed"]
 #: The options that no engine depends on, which `load` also takes.
 RUNTIME_OPTIONS = frozenset(
     {"runtime", "cuda_graphs", "max_cuda_graphs", "specialize_kernels", "auto_select_profiles"}
-    | {"refuse_new_shapes", "cache", "cache_dir"}
+    | {"refuse_new_shapes", "cache", "cache_dir", "weight_budget"}
 )
 
 
@@ -47,6 +47,8 @@ class Options:
     compute_capabilities: Collection[str] = ()
     cache: bool = True
     cache_dir: str | os.PathLike | None = None
+    refittable: bool = False
+    stream_weights: bool = False
     # Tuning
     tune: bool = False
     tuning_budget: int | float = 120
@@ -62,6 +64,7 @@ class Options:
     specialize_kernels: bool = True
     auto_select_profiles: bool = True
     refuse_new_shapes: bool = False
+    weight_budget: int | float | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -90,6 +93,13 @@ class Options:
                 "require_full_compilation forbids what torch_executed_ops asks for. Drop one."
             )
         self._check_quantization()
+        if self.weight_budget is not None:
+            if type(self.weight_budget) is float and 0 < self.weight_budget < 1024:
+                raise TrtCompileError(
+                    f"weight_budget is in bytes, which {self.weight_budget} seems not to be. "
+                    "Write a number such as 2 * 2**30, or 0 to stream all weights."
+                )
+            object.__setattr__(self, "stream_weights", True)
         if self.verify and self.dryrun:
             raise TrtCompileError("verify needs the engines that dryrun does not build. Drop one.")
 
@@ -112,6 +122,7 @@ _LIMITS = {
     "max_cuda_graphs": (1, None),
     "tuning_budget": (0, None),
     "max_variant_bytes": (0, None),
+    "weight_budget": (0, 2**62),
 }
 
 

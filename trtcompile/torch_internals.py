@@ -97,11 +97,16 @@ def storage_id(x: torch.Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
-def inner_tensors(x: torch.Tensor) -> list[torch.Tensor]:
+def named_inner_tensors(x: torch.Tensor, name: str) -> dict[str, torch.Tensor]:
     """The plain tensors that a subclass such as torchao's wraps. A plain tensor is its own."""
     if not _python_dispatch.is_traceable_wrapper_subclass(x):
-        return [x]
-    return [y for name in x.__tensor_flatten__()[0] for y in inner_tensors(getattr(x, name))]
+        return {name: x}
+    parts = (named_inner_tensors(getattr(x, k), f"{name}.{k}") for k in x.__tensor_flatten__()[0])
+    return {path: y for part in parts for path, y in part.items()}
+
+
+def inner_tensors(x: torch.Tensor) -> list[torch.Tensor]:
+    return list(named_inner_tensors(x, "").values())
 
 
 def is_quantized_wrapper(x: Any) -> bool:

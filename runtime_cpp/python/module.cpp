@@ -316,14 +316,15 @@ void define(nb::module_& module) {
           [](Executor* self, const nb::bytes& plan, const Workspace& workspace,
              const std::string& name, const ProfileTable& table, const std::vector<OutputRow>& rows,
              const std::vector<std::vector<Sizes>>& fixed, size_t max_cuda_graphs,
-             bool specialize_kernels, const nb::bytes& kernels, std::vector<nb::object> new_outputs,
-             nb::object new_bytes, nb::object guard_capture) {
+             bool specialize_kernels, const nb::bytes& kernels, std::optional<size_t> weight_budget,
+             std::vector<nb::object> new_outputs, nb::object new_bytes, nb::object guard_capture) {
             EngineSpec spec{name, table, {}};
             for (const auto& [output, dtype, updates] : rows) {
               spec.outputs.push_back({output, static_cast<DType>(dtype), updates});
             }
             Options options{std::move(spec), max_cuda_graphs, specialize_kernels,
                             std::string_view(kernels.c_str(), kernels.size())};
+            options.weight_budget = weight_budget;
             for (const std::vector<Sizes>& shapes : fixed) {
               std::vector<Shape>& added = options.fixed_shapes.emplace_back();
               for (const Sizes& sizes : shapes) added.emplace_back(sizes.data(), sizes.size());
@@ -333,7 +334,8 @@ void define(nb::module_& module) {
                          {std::move(new_outputs), std::move(new_bytes), std::move(guard_capture)});
           },
           "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "fixed"_a, "max_cuda_graphs"_a,
-          "specialize_kernels"_a, "kernels"_a, "new_outputs"_a, "new_bytes"_a, "guard_capture"_a)
+          "specialize_kernels"_a, "kernels"_a, "weight_budget"_a.none(), "new_outputs"_a,
+          "new_bytes"_a, "guard_capture"_a)
       .def("run", &Executor::run)
       .def("take_leases",
            [](Executor& self, uintptr_t stream) {

@@ -54,7 +54,7 @@ class Engine::State {
         plan(plan_bytes, options),
         nvtx_verbosity(plan.engine().profiling_verbosity()),
         spec_(plan.spec()),
-        use_graphs_(options.max_cuda_graphs > 0 && !plan.takes_shape_tensors()),
+        use_graphs_(options.max_cuda_graphs > 0 && !plan.why_no_graph()),
         once_(options.max_cuda_graphs),
         seen_(options.max_cuda_graphs),
         in_place_(spec_.table.inputs().size()) {
@@ -76,10 +76,9 @@ class Engine::State {
     std::lock_guard lock(workspace->mutex);
     cuda::OnDevice on_device(workspace->context);
     if (cuda::is_capturing(call.stream)) {
-      if (plan.takes_shape_tensors()) {
-        throw TensorRTError("A CUDA graph of " + spec_.name +
-                            " would write to freed memory, because its plan takes a shape tensor. "
-                            "Compile it again, or do not capture it.");
+      if (const char* problem = plan.why_no_graph()) {
+        throw TensorRTError("A CUDA graph of " + spec_.name + " " + problem +
+                            ", or do not capture it.");
       }
       // The caller replays this whenever it likes, so it cannot share our scratch.
       void* scratch = call.caller.capture_scratch(plan.scratch_bytes(call.profile));

@@ -112,6 +112,7 @@ std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Bi
 
 LoadedPlan::LoadedPlan(std::string_view plan, const Options& options)
     : engine_(plan, options.specialize_kernels, options.kernels),
+      streams_weights_(options.weight_budget && engine_.limit_weights(*options.weight_budget)),
       spec_(options.spec ? *options.spec : read_spec(engine_)),
       fixed_(options.spec ? options.fixed_shapes : read_fixed_shapes(engine_)),
       bindings_(match_bindings(spec_, engine_.bindings())),
@@ -138,9 +139,13 @@ int LoadedPlan::plan_profile(int declared, const Input* inputs) const {
   return declared;
 }
 
-bool LoadedPlan::takes_shape_tensors() const {
-  return std::any_of(bindings_.begin(), bindings_.end(),
-                     [](const Binding& x) { return x.on_host; });
+const char* LoadedPlan::why_no_graph() const {
+  // TensorRT-RTX 1.6 copies a shape tensor to device memory that it soon frees. A CUDA graph would
+  // go on writing there, over whatever took its place.
+  if (std::any_of(bindings_.begin(), bindings_.end(), [](const Binding& x) { return x.on_host; })) {
+    return "would write to freed memory, because its plan takes a shape tensor. Compile it again";
+  }
+  return streams_weights_ ? "cannot stream weights. Raise the weight budget" : nullptr;
 }
 
 // After TensorRT's own part comes a slot for each binding, for those that bring no memory.

@@ -35,9 +35,8 @@ class LoadedPlan {
   /// TensorRT's profile for inputs that fit this declared one.
   int plan_profile(int declared, const Input* inputs) const;
   size_t scratch_bytes(int profile) const;
-  /// TensorRT-RTX 1.6 copies a shape tensor to device memory that it soon frees. A CUDA graph would
-  /// go on writing there, over whatever took its place.
-  bool takes_shape_tensors() const;
+  /// Why no CUDA graph may hold a call, and the remedy. Null if one may.
+  const char* why_no_graph() const;
 
   /// Each profile has a context of its own, which makes switching free. A new one is set up on
   /// `stream`, which must not be capturing.
@@ -58,6 +57,7 @@ class LoadedPlan {
   Context create(int profile, Stream stream) const;
 
   tensorrt::Engine engine_;
+  bool streams_weights_;
   EngineSpec spec_;
   std::vector<std::vector<Shape>> fixed_;
   std::vector<tensorrt::Binding> bindings_;  // the spec's inputs and then its outputs

@@ -53,6 +53,8 @@ constexpr Method<19, int32_t(Name)> io_mode;
 constexpr Method<25, Dims(Name, int32_t, int32_t)> profile_shape;
 constexpr Method<26, int32_t()> num_bindings;
 constexpr Method<27, Name(int32_t)> binding_name;
+constexpr Method<38, int64_t()> streamable_bytes;
+constexpr Method<40, bool(int64_t)> set_weight_budget;
 constexpr Method<45, int64_t(int32_t)> scratch_bytes;
 constexpr Method<46, const int64_t*(Name, int32_t, int32_t)> profile_values;
 constexpr Method<47, Object*(Object*)> create_context;
@@ -257,6 +259,13 @@ int Engine::num_profiles() const { return engine::num_profiles(engine_); }
 int Engine::profiling_verbosity() const { return engine::profiling_verbosity(engine_); }
 
 size_t Engine::scratch_bytes(int profile) const { return engine::scratch_bytes(engine_, profile); }
+
+bool Engine::limit_weights(size_t bytes) {
+  if (bytes >= static_cast<size_t>(engine::streamable_bytes(engine_))) return false;
+  checked("keep to the weight budget",
+          [&] { return engine::set_weight_budget(engine_, static_cast<int64_t>(bytes)); });
+  return true;
+}
 
 std::vector<Binding> Engine::bindings() const {
   std::vector<Binding> found;

@@ -61,6 +61,8 @@ class Engine {
   int num_profiles() const;
   int profiling_verbosity() const;
   size_t scratch_bytes(int profile) const;
+  /// Must precede every context, and adds to the scratch. Returns whether weights are streamed.
+  bool limit_weights(size_t bytes);
   std::vector<Binding> bindings() const;
   /// The shapes that a profile allows of an input, or the values if it is on the host.
   ShapeRange range(const Binding& input, int profile) const;

@@ -66,6 +66,10 @@ struct Session {
     Named reply;
     if (command == "open") {
       model = Model(word);
+    } else if (command == "open_with_budget") {
+      ModelOptions options;
+      options.weight_budget = given.at(0).second.shape[0];
+      model = Model(word, options);
     } else if (command == "open_bytes") {
       model = Model::from_bytes(word);
     } else if (command == "run") {

@@ -21,6 +21,7 @@ void note(const std::string& word);
 /// Runs an engine's work, unless a graph is recording it.
 void enqueue(const std::function<void()>& work);
 
+inline constexpr size_t kWeightBytes = 4096;
 inline bool refuse_captures = false;
 /// Whether engines loaded from now on take n as a shape tensor.
 inline bool shape_tensors = false;

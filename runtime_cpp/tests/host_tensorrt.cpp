@@ -62,6 +62,7 @@ std::string Engine::name() const { return host_device::network_name; }
 int Engine::num_profiles() const { return host_device::num_profiles; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes(int profile) const { return profile == 1 ? 100000 : 1000; }
+bool Engine::limit_weights(size_t bytes) { return bytes < host_device::kWeightBytes; }
 std::string Engine::kernels() const { return "kernels"; }
 void Engine::add_kernels(std::string_view) const {}
 Context Engine::create_context() const {

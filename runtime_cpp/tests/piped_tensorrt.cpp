@@ -97,6 +97,7 @@ std::string Engine::name() const { return ""; }
 int Engine::num_profiles() const { return engine_->num_profiles; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes(int) const { return 1000; }
+bool Engine::limit_weights(size_t bytes) { return bytes < host_device::kWeightBytes; }
 std::vector<Binding> Engine::bindings() const { return engine_->bindings; }
 std::string Engine::kernels() const { return ""; }
 void Engine::add_kernels(std::string_view) const {}

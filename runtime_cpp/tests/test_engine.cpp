@@ -199,6 +199,20 @@ void a_plan_with_a_shape_tensor_is_never_captured() {
   CHECK_THROWS(TensorRTError, "takes a shape tensor", client.run(3, 4, kCapturing));
 }
 
+void streamed_weights_are_never_captured() {
+  Options options;
+  options.weight_budget = host_device::kWeightBytes;
+  Engine resident("", Workspace(), options);
+  --*options.weight_budget;
+  Engine streaming("", Workspace(), options);
+  Client whole(resident), client(streaming);
+  whole.warm_up(3);
+  CHECK(whole.trace(3) == "launch");
+  client.warm_up(3);
+  CHECK(client.trace(3) == "enqueue");
+  CHECK_THROWS(TensorRTError, "cannot stream weights", client.run(3, 2, kCapturing));
+}
+
 void streams_take_turns() {
   const Workspace shared;
   Engine engine("", shared), other("", shared);
@@ -297,6 +311,7 @@ int main() {
   one_shape_replaces_no_context();
   a_failed_capture_is_reported_once();
   a_plan_with_a_shape_tensor_is_never_captured();
+  streamed_weights_are_never_captured();
   streams_take_turns();
   pins();
   inputs_bind_by_name();

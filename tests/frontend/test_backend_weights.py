@@ -124,3 +124,35 @@ def test_a_model_that_is_converted_after_its_first_call(watch):
     fast = lazy(model)
     for dtype in (torch.float32, torch.float16):
         watch.check(fast, model.to(dtype), torch.arange(5, device=DEVICE))
+
+
+def test_with_refittable_an_edit_is_a_refit(watch):
+    model = Net()
+    fast = lazy(model, refittable=True)
+    for edit in (
+        lambda: None,
+        lambda: model.load_state_dict(Net().state_dict()),
+        lambda: model.load_state_dict(Net().state_dict(), assign=True),
+        lambda: setattr(model.linear.bias, "data", rows()),
+        lambda: (model.linear.bias.data.add_(1), trtcompile.refresh(model)),
+    ):
+        edit()
+        watch.check(fast, model, rows(3))
+        assert (len(watch.builds), len(watch.runs[-1])) == (1, 1)
+    other = Net()
+    for each in (other, model, other):
+        watch.check(lazy(each, refittable=True), each, rows(3))
+    assert len(watch.builds) == 2
+    del other, each
+    gc.collect()
+    gc.collect()
+    assert watch.builds[1]() is None
+
+
+def test_weights_that_cannot_be_refitted_are_built(watch, caplog):
+    model = nn.Sequential(nn.Linear(4, 4)).to(DEVICE)
+    fast = lazy(model, refittable=True, precision=torch.float16)
+    fast(rows(3))
+    model[0].weight.mul_(1e6)  # beyond float16, so the matmul must stay in float32
+    watch.check(fast, model, rows(3))
+    assert len(watch.builds) == 2 and "Cannot refit" in caplog.text

@@ -70,6 +70,17 @@ def type_of(kind):
     return {"int8": torch.int8, "int4": torch.int4, "fp8": FP8}[kind.split()[0]]
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4 asymmetric", "fp8"])
+def test_torchao_weights_are_refitted(ao, stored, kind):
+    model, other = (quantized(ao, Gated(), kind) for _ in range(2))
+    fast = compile_model(model, [x := torch.randn(3, 128)], refittable=True)
+    assert stored()[0] == {type_of(kind)}
+    fast.refit(other)
+    assert_matches(fast, other, (x,))
+    with pytest.raises(TrtCompileError, match=r"no weight 'gate.weight'"):
+        fast.refit(Gated())
+
+
 @pytest.mark.parametrize("kind", ["int8", "int8 groups", "int4", "int4 asymmetric", "fp8"])
 def test_torchao_weights(ao, stored, kind, tmp_path):
     model = quantized(ao, nn.Sequential(nn.Embedding(32, 128), Gated()), kind)

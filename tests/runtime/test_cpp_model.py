@@ -239,3 +239,21 @@ def test_format_1_with_an_int_and_kernels(place, tmp_path, monkeypatch):
         cpp("warm_up")
         assert_close(cpp("run", n=5, x=x)["output"], Repeats()(x, 5))
     assert cpp.evaluator.kernels == [b"stale kernels"] * (place == "host")
+
+
+def test_a_weight_budget(place, tmp_path):
+    model, x = (
+        nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)),
+        torch.randn(2, 512),
+    )
+    fast = compiled(model, [x], stream_weights=True)
+    trtcompile.save(fast, path := tmp_path / "model.trtc")
+    trtcompile.save(compiled(model, [x]), plain := tmp_path / "plain.trtc")
+    with Program("drive_model", place, fast.artifact.engines) as program:
+        for budget, replays in [(1024, "0"), (1 << 30, "1")]:
+            program("open_with_budget", path, bytes=budget)
+            for _ in range(3):
+                assert_close(outputs(program("run", input=x)), [model(x)])
+            assert program("replays")["count"] == replays
+        with pytest.raises(Refused, match=r"UnsupportedModel.*stream_weights=True"):
+            program("open_with_budget", plain, bytes=0)

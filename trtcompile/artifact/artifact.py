@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,12 +15,15 @@ from trtcompile.artifact.padding import Cut
 from trtcompile.artifact.program import Program
 from trtcompile.artifact.report import Report
 from trtcompile.artifact.signature import Signature
+from trtcompile.artifact.weights import Derivations, Weights
 from trtcompile.options import Options
 from trtcompile.profiles.table import ProfileTable, Shapes
 from trtcompile.target.selection import Library
 
 #: Maps a network's inputs, by name, to its outputs.
 Evaluate = Callable[[Mapping[str, torch.Tensor]], list[torch.Tensor]]
+#: Maps a network's weights to its plan and its evaluator.
+Rebuild = Callable[[Sequence[torch.Tensor]], tuple[bytes, Evaluate]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class EngineArtifact:
     checked_on: str = ""
     #: Reads the plan again from a file, so that it need not stay in memory once it is on a GPU.
     reread: Callable[[], bytes] | None = field(default=None, compare=False)
+    #: Takes the place of TensorRT's refitter, where the network was kept. It is never saved.
+    rebuild: Rebuild | None = field(default=None, compare=False)
+    #: Of a refittable plan: what all of its refits have in common, and so share kernels by.
+    family: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,8 @@ class Variant:
     prepared: tuple[Shapes, ...]
     cuts: tuple[Cut, ...] = ()
     layouts: tuple[Layout, ...] = ()
+    #: Of a refittable model.
+    derivations: Derivations | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,8 @@ class Artifact:
     options: Options
     choices: Choices
     report: Report
+    #: Of a refittable model.
+    weights: Weights | None = None
 
     @property
     def engines(self) -> tuple[EngineArtifact, ...]:
@@ -81,6 +92,11 @@ class Artifact:
     def program(self) -> Program:
         """That of the last variant, which in most models is the only one."""
         return self.variants[-1].program
+
+    @property
+    def has_refittable_plans(self) -> bool:
+        """Whether a refit needs nothing but what a file holds."""
+        return self.weights is not None and all(engine.family for engine in self.engines)
 
     def with_engines(self, engines: Iterable[EngineArtifact]) -> "Artifact":
         """With these in place of `engines`."""
@@ -93,7 +109,11 @@ class Artifact:
 
     def to(self, device: torch.device) -> "Artifact":
         variants = tuple(
-            dataclasses.replace(x, program=x.program.moved(self.device, device))
+            dataclasses.replace(
+                x,
+                program=x.program.moved(self.device, device),
+                derivations=x.derivations and x.derivations.moved(self.device, device),
+            )
             for x in self.variants
         )
         state = {name: x.to(device) for name, x in self.state.items()}

@@ -41,6 +41,12 @@ class Program:
         return self.code.forward(engines, profile, *values)
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        """Its constants and subgraphs, in the order of their nodes."""
+        names = (str(node.target) for node in self.code.graph.find_nodes(op="get_attr"))
+        return {name: operator.attrgetter(name)(self.code) for name in names}
+
+    @property
     def is_one_engine(self) -> bool:
         """Whether a call is one engine's, with no torch operator beside it."""
         nodes = self.code.graph.nodes
@@ -63,22 +69,26 @@ class Program:
         return self.capturable and not names & {"index", "indices", "offsets", "target", "sorter"}
 
     def moved(self, source: torch.device, target: torch.device) -> "Program":
-        """With the constants and the `device` arguments that are on `source` on `target`."""
+        return dataclasses.replace(self, code=moved(self.code, source, target))
 
-        def rebind(argument: Any) -> Any:
-            here = isinstance(argument, torch.device) and argument.type == source.type
-            return target if here else argument
 
-        def move(held: Any) -> Any:
-            if not isinstance(held, fx.GraphModule):
-                return held.to(rebind(held.device)) if torch.is_tensor(held) else held
-            graph = copy.deepcopy(held.graph)
-            for node in graph.nodes:
-                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), rebind)
-            names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-            return fx.GraphModule({n: move(operator.attrgetter(n)(held)) for n in names}, graph)
+def moved(code: fx.GraphModule, source: torch.device, target: torch.device) -> fx.GraphModule:
+    """With the constants and the `device` arguments that are on `source` on `target`."""
 
-        return dataclasses.replace(self, code=move(self.code))
+    def rebind(argument: Any) -> Any:
+        here = isinstance(argument, torch.device) and argument.type == source.type
+        return target if here else argument
+
+    def move(held: Any) -> Any:
+        if not isinstance(held, fx.GraphModule):
+            return held.to(rebind(held.device)) if torch.is_tensor(held) else held
+        graph = copy.deepcopy(held.graph)
+        for node in graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), rebind)
+        names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+        return fx.GraphModule({n: move(operator.attrgetter(n)(held)) for n in names}, graph)
+
+    return move(code)
 
 
 class ProgramGraph:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import xxhash
 
+from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.cache.store import Cache, key
 
 log = logging.getLogger(__name__)
@@ -14,9 +15,9 @@ log = logging.getLogger(__name__)
 class KernelEntry:
     """One plan's entry in the cache. `target` is all else that its kernels depend on."""
 
-    def __init__(self, store: Cache, plan: bytes, target: object) -> None:
+    def __init__(self, store: Cache, engine: EngineArtifact, target: object) -> None:
         self._store, self._process = store, os.getpid()
-        self._name = key("kernels", xxhash.xxh128_hexdigest(plan), target)
+        self._name = key("kernels", engine.family or xxhash.xxh128_hexdigest(engine.plan), target)
         self._checksum = b""
 
     def read(self) -> bytes:

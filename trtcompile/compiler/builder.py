@@ -29,6 +29,8 @@ class Settings:
     workspace_size: int | None
     optimization_level: int | None
     profiling_verbosity: Verbosity
+    is_refittable: bool = False
+    streams_weights: bool = False
 
 
 def build_plan(
@@ -100,6 +102,11 @@ def _configure(definition: Definition, settings: Settings) -> Any:
     config.profiling_verbosity = getattr(trt.ProfilingVerbosity, verbosity)
     if not settings.allows_tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.is_refittable:
+        config.set_flag(trt.BuilderFlag.REFIT)
+        definition.name_weights()
+    if settings.streams_weights:
+        config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     if settings.workspace_size:  # as in Torch-TensorRT, 0 sets no limit
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_size)
     if settings.optimization_level is not None:

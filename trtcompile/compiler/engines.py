@@ -5,8 +5,10 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Iterable, Sequence
 
 import sympy
+import torch
 import xxhash
 
 from trtcompile import __version__
@@ -19,16 +21,18 @@ from trtcompile.compiler.builder import Settings
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.remote_build import build_isolated
 from trtcompile.converters.interpreter.translate import declare, origin, translate
-from trtcompile.errors import TensorRTError, TrtCompileError
-from trtcompile.graph import origins
+from trtcompile.errors import TensorRTError, TrtCompileError, Unsupported
+from trtcompile.graph import origins, provenance
 from trtcompile.network.network import Network
-from trtcompile.network.recipe import AddLayer
+from trtcompile.network.recipe import AddLayer, Step
+from trtcompile.network.recorder import Recorder
 from trtcompile.partition.split import Stage
 from trtcompile.profiles.formula import inputs_of
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.points import shape_at
 from trtcompile.profiles.symbols import Point, evaluate
 from trtcompile.reference.evaluator import Evaluator
+from trtcompile.runtime.refitting import refitted_plan
 from trtcompile.target.library import checked
 from trtcompile.target.quirks import Quirk
 
@@ -45,7 +49,10 @@ class Draft:
         # Ints become inputs as converters meet them, which need not be in the order of the call.
         if (ordered := sorted(net.size_inputs, key=self._position)) != net.size_inputs:
             net = self._convert(choices, ordered)
+        if job.options.refittable and not net.recorder.is_complete:
+            raise Unsupported("a refit cannot follow a converter that calls TensorRT directly")
         self.net = net
+        self._sources = [provenance.sources(x) for x in net.recorder.weights]
         self.spec = EngineSpec(name, net.table, tuple(net.outputs), self._fixed_shapes(choices))
         self._settings = _settings(job, net, dataclasses.replace(self.spec, name=""))
 
@@ -74,31 +81,42 @@ class Draft:
     @functools.cached_property
     def key(self) -> str | None:
         """Covers all that the builder is given, and so whatever any converter did."""
-        recorder = self.net.recorder
-        if not recorder.is_complete:
+        if not self.net.recorder.is_complete:
             log.info("Not caching an engine whose converters call TensorRT directly")
             return None
-        digest = xxhash.xxh128(repr(recorder.steps).encode())
-        for weights in recorder.weights:
-            digest.update(str(weights.dtype).encode())
-            digest.update(tensor_bytes(weights))
+        return self._key_of(range(len(self._sources)))
+
+    @functools.cached_property
+    def family(self) -> str:
+        """For a refittable plan, a key that leaves out the values that a refit sets."""
+        literals = [index for index, sources in enumerate(self._sources) if not sources]
+        return self._key_of(literals) if self._settings.is_refittable else ""
+
+    def _key_of(self, weights: Iterable[int]) -> str:
+        recorder = self.net.recorder
+        digest = xxhash.xxh128(repr((recorder.steps, [x.dtype for x in recorder.weights])).encode())
+        for index in weights:
+            digest.update(str(index).encode())
+            digest.update(tensor_bytes(recorder.weights[index]))
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")
         return key("engine", digest.hexdigest(), self._settings, override, __version__, gpu_name())
 
     def build(self) -> EngineArtifact:
-        net, evaluator = self.net, None
+        job, recorder = self.job, self.net.recorder
         try:
-            plan = self._cached_plan()
+            engine = self._cached_engine()
         except TensorRTError as error:
-            if blamed := _named_in(str(error), self.stage, net):
+            if blamed := _named_in(str(error), self.stage, self.net):
                 raise TensorRTError(f"At {blamed}: {error}") from error
             raise
-        if self.job.runs_on_reference:
-            network, weights = net.recorder.definition.network, net.recorder.weights_by_layer()
-            evaluator = Evaluator(network, weights, self.job.target.may_have_tf32)
-        cache = Cache.of(self.job.options)
-        reread = rereader(cache.folder / self.key, plan) if cache and self.key else None
-        return EngineArtifact(self.spec, plan, evaluate=evaluator, reread=reread)
+        if not job.runs_on_reference:
+            return engine
+        has_tf32, rebuild = job.target.may_have_tf32, None
+        if job.options.refittable:
+            rebuild = functools.partial(
+                _rebuilt, recorder.steps, self._settings, job.device, has_tf32
+            )
+        return dataclasses.replace(engine, evaluate=_evaluator(recorder, has_tf32), rebuild=rebuild)
 
     def shapes_at(self, point: Point) -> tuple[Shape, ...]:
         """Of the engine's inputs."""
@@ -117,19 +135,39 @@ class Draft:
         )
         return tuple(dict.fromkeys(wanted))
 
-    def _cached_plan(self) -> bytes:
-        cache = Cache.of(self.job.options)
-        name = cache and self.key
+    def _cached_engine(self) -> EngineArtifact:
+        job, recorder, cache = self.job, self.net.recorder, Cache.of(self.job.options)
+        name = cache and (self.family or self.key)
         # A build log needs a build.
-        if cache and name and self.job.options.debug_dir is None and (plan := cache.get(name)):
+        if cache and name and job.options.debug_dir is None and (plan := cache.get(name)):
             log.info("Found the engine in %s", cache.folder / name)
-            return plan
-        start = time.perf_counter()
-        plan = build_isolated(self.net.recorder, self._settings, cache, self.job.device)
-        log.info("Built an engine in %.1f s", time.perf_counter() - start)
-        if cache and name:
-            cache.put(name, plan)
-        return plan
+            if self.family:  # it may hold another model's weights
+                needed = {i: min(sources) for i, sources in enumerate(self._sources) if sources}
+                plan = refitted_plan(plan, recorder.weights, needed, job.device)
+        else:
+            start = time.perf_counter()
+            plan = build_isolated(recorder, self._settings, cache, job.device)
+            log.info("Built an engine in %.1f s", time.perf_counter() - start)
+            if cache and name:
+                cache.put(name, plan)
+        reread = rereader(cache.folder / name, plan) if cache and name else None
+        return EngineArtifact(self.spec, plan, reread=reread, family=self.family)
+
+
+def _evaluator(recorder: Recorder, has_tf32: bool) -> Evaluator:
+    return Evaluator(recorder.definition.network, recorder.weights_by_layer(), has_tf32)
+
+
+def _rebuilt(
+    steps: Sequence[Step],
+    settings: Settings,
+    device: torch.device,
+    has_tf32: bool,
+    weights: Sequence[torch.Tensor],
+) -> tuple[bytes, Evaluator]:
+    with checked("define the network"):
+        recorder = Recorder.replayed(steps, weights)
+    return build_isolated(recorder, settings, None, device), _evaluator(recorder, has_tf32)
 
 
 def _settings(job: Job, net: Network, spec: EngineSpec) -> Settings:
@@ -148,6 +186,8 @@ def _settings(job: Job, net: Network, spec: EngineSpec) -> Settings:
         workspace_size=job.options.workspace_size,
         optimization_level=job.options.optimization_level,
         profiling_verbosity=job.options.profiling_verbosity,
+        is_refittable=job.options.refittable and not job.runs_on_reference,
+        streams_weights=job.options.stream_weights,
     )
 
 

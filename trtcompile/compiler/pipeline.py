@@ -1,8 +1,11 @@
 """The compiler: lowers a graph, partitions it, builds its engines, and writes its program."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
+import torch
 from torch import fx
 
 from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
@@ -16,6 +19,7 @@ from trtcompile.compiler.passes import lower
 from trtcompile.compiler.program_writer import ProgramWriter
 from trtcompile.errors import TrtCompileError
 from trtcompile.graph import origins
+from trtcompile.graph.provenance import Tape, unobserved
 from trtcompile.lowering.quantization.sites import in_floats
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage, split
@@ -35,6 +39,24 @@ def compile_graph(
     job: Job, choices: Choices, engine_for: Callable[[Draft], EngineArtifact] = Draft.build
 ) -> Artifact:
     """`engine_for` may do more than build a draft: it may try the engine, and reject it."""
+    if not job.options.refittable:
+        return _compile(job, choices, engine_for)
+    tape, numbers = Tape(job.graph), itertools.count()
+
+    def noting_weights(draft: Draft) -> EngineArtifact:
+        tape.deliver(next(numbers), dict(enumerate(draft.net.recorder.weights)))
+        with unobserved():
+            return engine_for(draft)
+
+    with tape.recording():
+        artifact = _compile(job, choices, noting_weights)
+    constants = enumerate(artifact.program.attributes.values())
+    tape.deliver(None, {i: x for i, x in constants if torch.is_tensor(x) and tape.sources(x)})
+    variant = dataclasses.replace(artifact.variants[0], derivations=tape.finish())
+    return dataclasses.replace(artifact, variants=(variant,))
+
+
+def _compile(job: Job, choices: Choices, engine_for: Callable[[Draft], EngineArtifact]) -> Artifact:
     options, dump = job.options, Dump(job.options.debug_dir)
     graph = lower(job, choices)
     stages, reasons = partition(job, choices, graph)

@@ -34,6 +34,8 @@ def build_isolated(
                     )
             except worker.NoWorker as error:
                 warn_unprotected(str(error))
+        if settings.is_refittable:
+            recorder = Recorder.replayed(recorder.steps, recorder.weights)
         with progress.interruptible(bars.report) as monitor:
             return build_plan(recorder.filled(), settings, cache, monitor)
 

@@ -17,6 +17,7 @@ from trtcompile import aliases
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.variants import Part, joined
 from trtcompile.compiler.job import Job
+from trtcompile.compiler.refit_support import check_refit_support
 from trtcompile.errors import TrtCompileError, TrtCompileWarning
 from trtcompile.frontend import exported
 from trtcompile.frontend.callables import as_model
@@ -26,6 +27,7 @@ from trtcompile.frontend.original import Original
 from trtcompile.frontend.pieces import Piece, Tracer
 from trtcompile.frontend.recording import declared, outermost, record
 from trtcompile.frontend.stand_in import plain_attributes
+from trtcompile.frontend.weight_names import name_weights
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.lowering.quantization.rounding import is_within
 from trtcompile.options import Options
@@ -126,8 +128,7 @@ def compile_declared(
     """Under `strict`, each branch within the profiles is served. Else calls check the guards."""
     table, device, options = declaration.table(), placement.device, placement.options
     whole = declaration.region(table)
-    target = Target.for_building(device, options.compute_capabilities)
-    target.check_types([options.weight_dtype], device, "The options ask for")
+    target = checked_target(placement)
     if not options.dryrun:
         prepare_worker(device, options)  # it starts while this process traces
     eager = Original(model, declaration, device) if isinstance(model, nn.Module) else None
@@ -143,7 +144,10 @@ def compile_declared(
         neutral, unread = _try_original(eager, pieces) if eager else ({}, ())
 
     signature = dataclasses.replace(declaration.signature(pieces[0].output, neutral), unread=unread)
-    parts, calls = [], []
+    parts, calls, weights = [], [], None
+    if options.refittable:
+        state_dict = model.state_dict() if isinstance(model, nn.Module) else model.state_dict
+        weights = name_weights([piece.graph for piece in pieces], state_dict)
     if options.activation_dtype:
         leaves = [leaf for _, leaf in declaration.variables]
         calls = flat_calls(calibration_calls, leaves, signature, table, device)
@@ -163,9 +167,19 @@ def compile_declared(
         parts.append(Part(artifact, region.profiles, reason))
     conditions = (whole if pieces[1:] else pieces[0].region).table.conditions
     artifact = joined(dataclasses.replace(table, conditions=conditions), parts)
-    compiled = CompiledModule(artifact, placement)
+    compiled = CompiledModule(dataclasses.replace(artifact, weights=weights), placement)
     log.info("%s", compiled.report)
     return compiled
+
+
+def checked_target(placement: Placement) -> Target:
+    """Raises if it cannot do what the options ask."""
+    device, options = placement.device, placement.options
+    target = Target.for_building(device, options.compute_capabilities)
+    target.check_types([options.weight_dtype], device, "The options ask for")
+    if options.refittable and placement.runtime != "reference" and not options.dryrun:
+        check_refit_support(device, target.compute_capabilities)
+    return target
 
 
 def _check_quantization(model: nn.Module | ExportedProgram, options: Options, calls: Any) -> None:

@@ -36,6 +36,8 @@ class Fact(Generic[Value]):
 
 #: The value of a tensor that never changes.
 constant = Fact[torch.Tensor]("constant")
+#: For a constant of a refittable model, the name and the value of the weight in which it lies.
+weight = Fact[tuple[str, torch.Tensor]]("weight")
 #: The first value of a buffer that calls change.
 buffer = Fact[torch.Tensor]("buffer")
 #: The branch or loop body that a higher-order operator takes, or another attribute of the model.

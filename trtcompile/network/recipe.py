@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from trtcompile.errors import Unsupported
+from trtcompile.artifact.weights import name_in_plan
+from trtcompile.errors import TensorRTError, Unsupported
 from trtcompile.profiles.table import InputSpec
-from trtcompile.target.library import logger, trt, trt_dtype
+from trtcompile.target.library import logger, trt, trt_dtype, trt_weights
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Definition:
         self.tensors: dict[str, Any] = {}
         self._loops: dict[str, Any] = collections.defaultdict(self.network.add_loop)
         self._recurrences: dict[str, Any] = {}  # by the name of their output
+        self._borrowed: dict[int, Any] = {}  # TensorRT's `Weights`, by their index
 
     @classmethod
     def replayed(cls, steps: Sequence[Step], weights: list[torch.Tensor]) -> "Definition":
@@ -124,6 +126,12 @@ class Definition:
         self.tensors |= {tensor.name: tensor for tensor in made}
         return made
 
+    def name_weights(self) -> None:
+        """For the refitter. TensorRT tells weights apart by address, so no two may share one."""
+        for index, weights in self._borrowed.items():
+            if weights.size and not self.network.set_weights_name(weights, name_in_plan(index)):
+                raise TensorRTError(f"TensorRT refused the name {name_in_plan(index)}.")
+
     def _add_layer(self, step: AddLayer) -> list[Any]:
         owner = self._loops[step.loop] if step.loop else self.network
         if not hasattr(owner, f"add_{step.kind}"):
@@ -153,10 +161,8 @@ class Definition:
             case WeightsView(index):
                 if index is None:
                     return trt.Weights()
-                held = self.weights[index]
-                if argument.is_int4:
-                    return trt.Weights(trt.int4, held.data_ptr(), 2 * held.numel())
-                return trt.Weights(trt_dtype(held.dtype), held.data_ptr(), held.numel())
+                self._borrowed[index] = trt_weights(self.weights[index], argument.is_int4)
+                return self._borrowed[index]
             case Opaque(value):
                 return value
         return argument

@@ -11,6 +11,7 @@ import torch
 
 from trtcompile.artifact.low_bit import unpack_int4
 from trtcompile.errors import Unsupported
+from trtcompile.graph import provenance
 from trtcompile.network.recipe import (
     AddLayer,
     Definition,
@@ -46,6 +47,14 @@ class Recorder:
         self._serial = itertools.count()
         self._indices: dict[Any, int] = {}
         self._outputs: dict[str, list[Any]] = {}  # by all that defines a layer
+
+    @classmethod
+    def replayed(cls, steps: Sequence[Step], weights: Sequence[torch.Tensor]) -> "Recorder":
+        """A finished network, each of whose weights has memory of its own on the host."""
+        self = cls()
+        self.steps, self.weights = list(steps), [_on_host(x) for x in weights]
+        self.definition = Definition.replayed(steps, self.weights)
+        return self
 
     def apply(self, step: Step) -> list[Any]:
         made = self.definition.apply(step)
@@ -133,7 +142,7 @@ class Recorder:
 
     def weights_by_layer(self) -> dict[str, list[torch.Tensor]]:
         """Copies on the host, which like a plan ignore later changes to the model."""
-        copies = [x.to("cpu", copy=True).resolve_neg().contiguous() for x in self.weights]
+        copies = [_on_host(x) for x in self.weights]
         return {
             step.name: [
                 (unpack_int4 if x.is_int4 else torch.detach)(copies[x.index].view(x.shape))
@@ -147,21 +156,26 @@ class Recorder:
     def _view(self, value: torch.Tensor) -> WeightsView:
         check_type(value.dtype, value.ndim)
         value = value.detach()
-        key: Any
+        # Tied weights, and those of both forms of a matmul, come more than once.
+        axes = [axis for axis in zip(value.shape, value.stride(), strict=True) if axis[0] != 1]
+        key: Any = storage_id(value), value.storage_offset(), value.dtype, value.is_neg(), *axes
+        held = value
         if value.numel() <= _SMALL:
-            value = value.resolve_neg().contiguous().cpu()
-            key = value.dtype, repr(value.flatten().tolist())
-        else:  # tied weights, and those of both forms of a matmul, come more than once
-            axes = [axis for axis in zip(value.shape, value.stride(), strict=True) if axis[0] != 1]
-            key = storage_id(value), value.storage_offset(), value.dtype, value.is_neg(), *axes
+            held = value.resolve_neg().contiguous().cpu()
+            if not provenance.sources(value):  # a refit may part weights that are equal now
+                value = held
+                key = value.dtype, repr(value.flatten().tolist())
         if key not in self._indices:
             self._indices[key] = len(self.weights)
             self.weights.append(value)
-            is_usable = value.is_cpu and value.is_contiguous() and not value.is_neg()
-            self.definition.weights.append(
-                value if is_usable else torch.empty(value.shape, dtype=value.dtype, device="cpu")
-            )
+            if not held.is_cpu or not held.is_contiguous() or held.is_neg():
+                held = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            self.definition.weights.append(held)
         return WeightsView(self._indices[key], tuple(value.shape))
+
+
+def _on_host(x: torch.Tensor) -> torch.Tensor:
+    return x.to("cpu", copy=True).resolve_neg().contiguous()
 
 
 def check_type(dtype: torch.dtype, rank: int) -> None:

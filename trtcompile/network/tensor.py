@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Union
 import torch
 
 from trtcompile.errors import Unsupported
+from trtcompile.graph import provenance
 from trtcompile.network.size import Dim, Size
 from trtcompile.target.library import (
     DTYPES,
@@ -66,8 +67,10 @@ class Tensor:
         return self._handle is None
 
     def number(self) -> float | None:
-        """The value of a 0-d constant."""
-        return None if self.value is None or self.ndim else self.value.item()
+        """The value of a 0-d constant that no refit can change."""
+        if self.value is None or self.ndim or provenance.sources(self.value):
+            return None
+        return self.value.item()
 
     @property
     def ndim(self) -> int:

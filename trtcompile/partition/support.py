@@ -11,7 +11,7 @@ from torch import fx
 from trtcompile.converters.interpreter.translate import declare, translate
 from trtcompile.converters.registry import CONVERTERS
 from trtcompile.errors import TrtCompileError
-from trtcompile.graph import facts, kinds
+from trtcompile.graph import facts, kinds, provenance
 from trtcompile.network.network import Network
 from trtcompile.network.recorder import MAX_RANK
 from trtcompile.partition.decompose import core_ops, expansions
@@ -115,7 +115,7 @@ def _trial_key(node: fx.Node) -> str:
 
     def describe(source: fx.Node) -> Any:
         fake, value = source.meta["val"], facts.constant(source)
-        if value is not None and value.numel() == 1:
+        if value is not None and value.numel() == 1 and not provenance.sources(value):
             return fake.dtype, tuple(fake.shape), str(value.item())  # as `fmod` reads its divisor
         if value is not None and not value.is_floating_point():
             return source.name, id(value)  # a converter may look into constant indices

@@ -71,6 +71,11 @@ def unless_synchronizing(capture: Callable[[], Any]) -> bool:
     return despite_interrupts(capture_when_alone, open_gate)
 
 
+def between_captures() -> contextlib.AbstractContextManager[Any]:
+    """For work that may synchronize the device. Other threads put off their captures meanwhile."""
+    return _gate
+
+
 class Graph:
     """The work that `enqueue` puts on a stream, recorded to be launched on any other."""
 

@@ -4,7 +4,7 @@ import collections
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ class Dispatcher:
         self.route = table.router(placement.device, self.routes.find)
         written = {i for runner in runners for i in runner.variant.program.mutated_inputs}
         self._scalars = {i for i, x in enumerate(table.inputs) if not x.ranges[0]} - written
-        self._stalls = 0
+        self._stalls = self._earlier_replays = 0
         self._first_thread: int | None = None
         self._has_threads = False
 
@@ -129,11 +129,19 @@ class Dispatcher:
             "calls": sum(by_profile.values()),
             "calls_by_profile": {self.table.names[i] or str(i): n for i, n in by_profile.items()},
             "calls_by_bucket": dict(by_bucket),
-            "replays": sum(launcher.replays for launcher in launchers),
+            "replays": self._earlier_replays + sum(launcher.replays for launcher in launchers),
             "stalls": self._stalls,
             "input_elements": given,
             "padding_elements": taken - given,
         }
+
+    def succeed(self, older: "Dispatcher") -> None:
+        """Before its first call, takes over the counters, and which shapes are prepared."""
+        ours = dict(zip(older.runners, self.runners, strict=True))
+        for (runner, call), destination in list(older.routes.destinations.items()):
+            self.routes.destinations[ours[runner], call] = replace(destination, runner=ours[runner])
+        counted = older.counters()
+        self._stalls, self._earlier_replays = counted["stalls"], counted["replays"]
 
     def _run_unprepared(
         self, destination: Destination, inputs: Sequence[Any], state: Sequence[torch.Tensor]

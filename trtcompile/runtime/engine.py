@@ -1,5 +1,6 @@
 """`Engine`: one TensorRT plan, with the same interface on every runtime."""
 
+import contextvars
 import dataclasses
 import logging
 import math
@@ -53,17 +54,20 @@ class Engine(Profiled):
         placement: Placement,
         names: tuple[str | None, ...],
         profiles: tuple[int, ...],
+        share: float,
     ) -> None:
         """`names` are those of the declared profiles, and `profiles` those that its table holds.
 
         Pins and the public members speak of the former. `run` takes an index into the latter.
+        `share` is its part of the bytes of the model's plans.
         """
         super().__init__()
         self._artifact, self.spec, self._profiles = artifact, artifact.spec, profiles
         has_all = profiles == tuple(range(len(names)))
         self.profile_table = self.spec.table if has_all else ProfileTable(names, ())
-        self._plan_bytes = len(artifact.plan)
-        self._failures: dict[int, str] = {}
+        self._plan_bytes, self._share = len(artifact.plan), share
+        #: What is wrong with each profile that has failed its check.
+        self.failures: dict[int, str] = {}
         self._pin = AUTO if placement.options.auto_select_profiles else 0
         self._nvtx_verbosity = placement.options.profiling_verbosity
         self.place(placement)
@@ -91,12 +95,15 @@ class Engine(Profiled):
 
     @property
     def memory(self) -> dict[str, int]:
-        """In bytes. A plan on the GPU takes about its own size."""
+        """In bytes. A plan on the GPU takes about its own size, or its share of a budget."""
         is_on_gpu = self._executor is not None and self._placement.runtime != "reference"
+        size, budget = self._plan_bytes, self._placement.options.weight_budget
+        resident = size if budget is None else min(size, int(budget * self._share))
+        streamed = size * (is_on_gpu and self._placement.options.stream_weights)
         return {
-            "engines": self._plan_bytes * (is_on_gpu + bool(self._spare)),
+            "engines": resident * (is_on_gpu + bool(self._spare)),
             "scratch": self._spare.scratch_bytes if self._spare else 0,
-            "host": len(self._artifact.plan) + len(self._artifact.kernels),
+            "host": len(self._artifact.plan) + len(self._artifact.kernels) + streamed,
         }
 
     @property
@@ -174,7 +181,7 @@ class Engine(Profiled):
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         executor, profile = self._executor or self.executor(), self.profile_for(profile)
-        if self._failures:
+        if self.failures:
             self._refuse(self.spec.table.selector(self._placement.device)(inputs, profile))
         try:
             if not is_profiling():  # an idle record_function costs microseconds
@@ -202,12 +209,14 @@ class Engine(Profiled):
         """
         executor, placement = self.executor(), self._placement
         if placement.runtime != "reference":
-            checked, self._failures = check_engine(
+            checked, failures = check_engine(
                 self.artifact, placement.device, placement.options, again=again
             )
+            if checked.checks:  # a refit drops them, but mends nothing
+                self.failures = failures
             executor.add_kernels(checked.kernels)
             self._artifact = dataclasses.replace(self._artifact, checked_on=checked.checked_on)
-        return self._failures
+        return self.failures
 
     @property
     def optima(self) -> list[Shapes]:
@@ -228,7 +237,7 @@ class Engine(Profiled):
                 f"{self.spec.name} is not checked: the GPU lacks the memory for a second copy."
             )
             warnings.warn(message, TrtCompileWarning, stacklevel=4)
-        for profile in self._failures:
+        for profile in self.failures:
             self._refuse(profile)
 
     def warm_up(self, calls: Sequence[Shapes], advance: Callable[[], None]) -> None:
@@ -238,7 +247,7 @@ class Engine(Profiled):
             return
         # The largest comes first, since each graph keeps the scratch that it was captured with.
         calls = sorted(
-            (call for call in calls if call.profile not in self._failures),
+            (call for call in calls if call.profile not in self.failures),
             key=lambda call: -sum(map(math.prod, call.shapes)),
         )
         farm = KernelFarm(
@@ -262,7 +271,9 @@ class Engine(Profiled):
         The engine itself would hold its lock meanwhile, and so stall every other thread's calls.
         """
         executor, placement = self.executor(), self._placement
-        if placement.runtime == "reference" or torch.cuda.is_current_stream_capturing():
+        if placement.runtime == "reference" or placement.options.weight_budget is not None:
+            return
+        if torch.cuda.is_current_stream_capturing():
             return
         with self._spare_lock:
             try:
@@ -278,12 +289,17 @@ class Engine(Profiled):
                 self._spare = None
 
     def _refuse(self, profile: int) -> None:
-        if problem := self._failures.get(profile):
+        if problem := self.failures.get(profile):
             raise Mismatch(
                 f"{self.spec.name} failed its check on this GPU, and does not serve "
                 f"{profile_label(self.profile_table.names, self._profiles[profile])}: {problem}. "
                 "Compile the model on this GPU, which repairs such faults."
             )
+
+    def succeed(self, older: "Engine") -> None:
+        """Takes over the settings of the engine that it replaces, and its failures."""
+        self._pin = contextvars.Context().run(lambda: older.pin)  # not this thread's own
+        self._nvtx_verbosity, self.failures = older.nvtx_verbosity, older.failures
 
     def place(self, placement: Placement) -> None:
         self._placement = placement
@@ -296,10 +312,10 @@ class Engine(Profiled):
             if self._executor is None:
                 artifact = self.artifact
                 try:
-                    executor = self._placement.executor(artifact)
+                    executor = self._placement.executor(artifact, self._share)
                 except TensorRTError as error:
                     make_room_or_raise(self._placement.device, error)
-                    executor = self._placement.executor(artifact)
+                    executor = self._placement.executor(artifact, self._share)
                 executor.nvtx_verbosity = _code(self._nvtx_verbosity)
                 self._executor = executor
                 if artifact.reread:

@@ -72,7 +72,7 @@ class RemoteTrial:
         self, process: worker.Worker, engine: EngineArtifact, device: torch.device, options: Options
     ) -> None:
         self._process, self._device = process, device
-        portable = dataclasses.replace(engine, evaluate=None, reread=None)
+        portable = dataclasses.replace(engine, evaluate=None, reread=None, rebuild=None)
         process.submit(_load, portable, device, dataclasses.replace(options, cache_dir=None))
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:

@@ -1,11 +1,13 @@
 """`CompiledModule`: what `compile` and `load` return."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +17,13 @@ from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.report import Report
 from trtcompile.errors import FrozenWeights, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
-from trtcompile.profiles.table import AUTO, as_scalar
+from trtcompile.profiles.table import AUTO, as_scalar, shapes_of
 from trtcompile.runtime import traced
 from trtcompile.runtime.dispatch import Dispatcher
 from trtcompile.runtime.engine import Engine
+from trtcompile.runtime.given_weights import matched, read
 from trtcompile.runtime.placement import Placement
+from trtcompile.runtime.refitting import refitted, weights_of
 from trtcompile.runtime.variant import VariantRunner
 from trtcompile.runtime.warmup import flat_calls, warm_up
 from trtcompile.torch_internals import is_tracing_with_fakes, needs_one_graph, own_buffers, pytree
@@ -34,15 +38,8 @@ class CompiledModule(Profiled):
 
     def __init__(self, artifact: Artifact, placement: Placement) -> None:
         super().__init__()
-        # The engines and the buffers change with use, so they are kept apart from the rest.
-        stubs = (EngineArtifact(engine.spec, b"") for engine in artifact.engines)
-        self._artifact = dataclasses.replace(artifact.with_engines(stubs), state={})
         self._signature, self.profile_table = artifact.signature, artifact.table
-        self._engines = tuple(
-            Engine(engine, placement, artifact.table.names, variant.profiles)
-            for variant in artifact.variants
-            for engine in variant.engines
-        )
+        self._artifact, self._engines = _without_plans(artifact), _engines_of(artifact, placement)
         self.placement = placement
         self._parts = nn.ModuleList(self._engines)  # where `optimization_profile` finds them
         self._has_variants = len(artifact.variants) > 1 and bool(self._engines)
@@ -52,9 +49,11 @@ class CompiledModule(Profiled):
         }
         names = {id(buffer): name for name, buffer in self.named_buffers()}
         self._buffer_paths = [tuple(names[id(x)].split(".")) for x in self._buffers_now().values()]
+        #: By their shapes and pin, the further calls that `warmup` has had. None before the first.
+        self._warmed: dict[Any, tuple[Sequence[Any], int]] | None = None
         self._place(placement)
         self._borrowed: dict[str, Any] = {"dtype": _float_type(artifact)}
-        self.register_load_state_dict_pre_hook(_refuse_weights)
+        self.register_load_state_dict_pre_hook(_take_weights)
         self.eval()
 
     @property
@@ -131,11 +130,58 @@ class CompiledModule(Profiled):
         raises, and so do later calls on that profile.
         """
         flat = flat_calls(calls, self._signature, self.profile_table, self.placement.device)
-        pin, token = self._pin(), PINS.set(dict.fromkeys(self._engines, AUTO))
-        try:
-            warm_up(self._dispatcher, flat, pin, self._buffers_now())
-        finally:
-            PINS.reset(token)
+        pinned = [(inputs, self._pin()) for inputs in flat]
+        with self._changing:
+            warm_up(self._dispatcher, pinned, self._buffers_now())
+            if self._artifact.weights:
+                self._warmed = (self._warmed or {}) | {(shapes_of(x), n): (x, n) for x, n in pinned}
+
+    def refit(self, weights: Any) -> None:
+        """Takes new weights from a model, a state dict, or a safetensors file.
+
+        A model must bring all of them, and the others may bring some. Each call in another thread
+        sees either the old weights or the new. If this raises, nothing has changed.
+        """
+        with self.refitting(weights, whole=isinstance(weights, nn.Module)):
+            pass
+
+    @contextlib.contextmanager
+    def refitting(self, weights: Any, *, whole: bool) -> Iterator[None]:
+        """Prepares new engines beside the old, which take over unless the block raises."""
+        known = weights_of(self._artifact)
+        given = matched(known, read(weights, known.specs), whole=whole)
+        with self._changing:
+            old = self.stateless_artifact
+            if (new := refitted(old, given)) is old:
+                yield
+                return
+            placement = Placement(self.placement.device, self.placement.options)
+            engines = _engines_of(new, placement)
+            for engine, older in zip(engines, self._engines, strict=True):
+                engine.succeed(older)
+                if placement.runtime != "reference":
+                    engine.executor()
+            dispatcher = _dispatcher(new := _without_plans(new), engines, placement)
+            dispatcher.succeed(self._dispatcher)
+            del old
+            if self._warmed is not None:
+                warm_up(dispatcher, list(self._warmed.values()), self._buffers_now())
+            yield
+            self._artifact, self._engines, self._parts = new, engines, nn.ModuleList(engines)
+            self._serve_from(dispatcher)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Sets the buffers, and refits a refittable model with the weights among the rest."""
+        buffers = dict(self.named_buffers())
+        weights = {name: x for name, x in state_dict.items() if name not in buffers}
+        if not weights or self._artifact.weights is None:
+            return super().load_state_dict(state_dict, strict, assign)
+        own = {name: state_dict[name] for name in buffers.keys() & state_dict.keys()}
+        with self.refitting(weights, whole=strict):
+            loaded = super().load_state_dict(own, False, assign)
+        return type(loaded)([], [])
 
     def serving_stats(self) -> dict[str, Any]:
         """Counters for a server's metrics, and the bytes that the model holds."""
@@ -146,6 +192,8 @@ class CompiledModule(Profiled):
             x for variant in self._artifact.variants for x in variant.program.code.buffers()
         )
         memory["tensors"] = sum(x.nbytes for x in (*constants, *self._buffers_now().values()))
+        if weights := self._artifact.weights:
+            memory["host"] += sum(x.nbytes for x in weights.values.values())
         kinds = ("engines", "scratch", "tensors", "host")
         return self._dispatcher.counters() | {"bytes": {kind: memory[kind] for kind in kinds}}
 
@@ -168,7 +216,9 @@ class CompiledModule(Profiled):
             return borrowed[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_dispatcher", "run_flat", "route"))
+        return super().__getstate__() | dict.fromkeys(
+            ("_dispatcher", "run_flat", "route", "_changing")
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -202,17 +252,17 @@ class CompiledModule(Profiled):
         return own_buffers(owner), leaf
 
     def _place(self, placement: Placement) -> None:
-        self.placement, self._key = placement, secrets.token_hex(16)
-        traced.MODULES[self._key] = self
+        self._changing = threading.RLock()  # held while engines are prepared or replaced
         self._signature.fill_caches()
         for engine in self._engines:
             engine.place(placement)
-        engines = iter(self._engines)
-        runners = [
-            VariantRunner(variant, list(itertools.islice(engines, len(variant.engines))), placement)
-            for variant in self._artifact.variants
-        ]
-        self._dispatcher = Dispatcher(self.profile_table, runners, placement)
+        self._serve_from(_dispatcher(self._artifact, self._engines, placement))
+
+    def _serve_from(self, dispatcher: Dispatcher) -> None:
+        """A call reads `run_flat` once, and so runs wholly on one dispatcher's engines."""
+        self._dispatcher, self.placement = dispatcher, dispatcher.placement
+        self._key = secrets.token_hex(16)
+        traced.MODULES[self._key] = self
         #: `(inputs, pin, state)` gives the flat outputs.
         self.run_flat = self._dispatcher.run
         #: `(inputs, pin)` gives the `Route` of such a call.
@@ -233,11 +283,35 @@ class CompiledModule(Profiled):
                 )
         if moved.device != source:
             placement = Placement(moved.device, self.placement.options)
-            self._artifact = self._artifact.to(placement.device)
+            self._artifact, self._warmed = self._artifact.to(placement.device), None
             self._place(placement)
             for owner, name in self._state.values():
                 owner[name] = owner[name].to(moved.device)
         return self
+
+
+def _without_plans(artifact: Artifact) -> Artifact:
+    """The engines and the buffers change with use, so a module keeps them apart from the rest."""
+    stubs = (EngineArtifact(engine.spec, b"") for engine in artifact.engines)
+    return dataclasses.replace(artifact.with_engines(stubs), state={})
+
+
+def _engines_of(artifact: Artifact, placement: Placement) -> tuple[Engine, ...]:
+    total = sum(len(engine.plan) for engine in artifact.engines) or 1
+    return tuple(
+        Engine(engine, placement, artifact.table.names, variant.profiles, len(engine.plan) / total)
+        for variant in artifact.variants
+        for engine in variant.engines
+    )
+
+
+def _dispatcher(artifact: Artifact, engines: Sequence[Engine], placement: Placement) -> Dispatcher:
+    remaining = iter(engines)
+    runners = [
+        VariantRunner(variant, list(itertools.islice(remaining, len(variant.engines))), placement)
+        for variant in artifact.variants
+    ]
+    return Dispatcher(artifact.table, runners, placement)
 
 
 def _float_type(artifact: Artifact) -> torch.dtype:
@@ -246,11 +320,13 @@ def _float_type(artifact: Artifact) -> torch.dtype:
     return next((x for x in types if x and x.is_floating_point), torch.float32)
 
 
-def _refuse_weights(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """With `strict=False`, torch would skip them in silence."""
+def _take_weights(module: CompiledModule, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """From a parent's state dict too. With `strict=False`, torch would skip them in silence."""
     buffers = {prefix + name for name, _ in module.named_buffers()}
     if others := [key for key in state_dict if key.startswith(prefix) and key not in buffers]:
-        raise FrozenWeights(
-            f"Cannot load {others[0]!r}: a compiled model's weights are frozen into its engines. "
-            "Load them into the original model, and compile that again."
-        )
+        try:
+            module.refit({key.removeprefix(prefix): state_dict[key] for key in others})
+        except FrozenWeights as error:
+            raise FrozenWeights(f"Cannot load {others[0]!r}. {error}") from None
+        for key in others:
+            del state_dict[key]  # which is torch's own copy

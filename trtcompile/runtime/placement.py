@@ -1,5 +1,6 @@
 """Decides which runtime serves a model on a device, and holds what its engines share there."""
 
+import dataclasses
 import functools
 import threading
 import weakref
@@ -38,17 +39,21 @@ class Placement:
     def __reduce__(self) -> tuple[Any, ...]:
         return Placement, (self.device, self.options)
 
-    def executor(self, engine: EngineArtifact) -> Executor:
+    def executor(self, engine: EngineArtifact, share: float = 1) -> Executor:
+        """`share` is the engine's part of the model's weights, and so of their budget."""
         if self.runtime == "reference":
             return ReferenceExecutor(engine, self.device)
         create = cpp.CppExecutor if self.runtime == "cpp" else PythonExecutor
-        executor: Executor = create(engine, self.options, self._workspace)
+        options = self.options
+        if options.weight_budget is not None:
+            options = dataclasses.replace(options, weight_budget=int(options.weight_budget * share))
+        executor: Executor = create(engine, options, self._workspace)
         cuda.leak_in_forks(executor)
         release_host_memory()  # that of the models before this one
         if not library().is_rtx or (cache := Cache.of(self.options)) is None:
             return executor
         machine = cuda.describe(self.device), self.options.specialize_kernels
-        entry = KernelEntry(cache, engine.plan, machine)
+        entry = KernelEntry(cache, engine, machine)
         executor.add_kernels(entry.read())
         self._entries[executor] = entry
         # Not tied to the engine: it may be collected while another holds the workspace's lock.

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,10 +12,12 @@ import torch
 from trtcompile.aliases import check_save_options, without_aliases
 from trtcompile.artifact.artifact import Artifact
 from trtcompile.artifact.format import container, document, files
-from trtcompile.errors import TensorRTError, TrtCompileError
+from trtcompile.errors import TensorRTError, TrtCompileError, TrtCompileWarning
 from trtcompile.options import RUNTIME_OPTIONS, Options
+from trtcompile.runtime.given_weights import matched, read
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
+from trtcompile.runtime.refitting import refitted, weights_of, without_weights
 from trtcompile.target.selection import VARIABLE, Library, selection
 
 
@@ -23,11 +26,13 @@ def save(
     path: str | os.PathLike | BinaryIO,
     *,
     external_data: bool = False,
+    weights: bool = True,
     **aliases: Any,
 ) -> None:
     """Writes a compiled model, with its buffers as they are now and the kernels compiled so far.
 
     With `external_data`, the engines and tensors go into a second file in the same folder.
+    Without `weights`, the file of a refittable model takes them at `load`.
     Whatever happens meanwhile, `path` holds either the old model or the new one.
     It may also be a binary file object, which is written from its position and left open.
     """
@@ -41,6 +46,15 @@ def save(
     artifact = module.artifact
     if artifact.options.dryrun:
         raise TrtCompileError("A dry run has no engines to save. Compile without dryrun.")
+    if not weights:
+        artifact = without_weights(artifact)
+    elif artifact.weights and not artifact.has_refittable_plans:
+        warnings.warn(
+            "The saved model cannot be refitted, because its engines were built for the reference "
+            "runtime. Compile it on a GPU for that.",
+            TrtCompileWarning,
+            stacklevel=2,
+        )
     if _is_file_object(path, "write"):
         return _save_into(path, artifact, external_data)
     path = _path(path)
@@ -74,11 +88,13 @@ def load(
     path: str | os.PathLike | BinaryIO,
     *,
     device: str | int | torch.device | None = None,
+    weights: Any = None,
     **options: Any,
 ) -> CompiledModule:
     """Reads a saved model onto `device`: by default the current GPU, or the CPU if there is none.
 
     `path` may also be a binary file object, which is read from its position to its end.
+    `weights` are as for `refit`, and must be complete if the file has none.
     `options` are the runtime options of `compile`, and override the saved ones.
     Engines are executable code, so load only files that you trust.
     """
@@ -87,7 +103,7 @@ def load(
     if fixed := sorted(options.keys() - RUNTIME_OPTIONS):
         raise TrtCompileError(
             f"Option {fixed[0]} was fixed when the model was compiled. "
-            f"load() takes device, {', '.join(sorted(RUNTIME_OPTIONS))}."
+            f"load() takes device, weights, {', '.join(sorted(RUNTIME_OPTIONS))}."
         )
     device, source = _device(device), None
     if _is_file_object(path, "read"):
@@ -105,12 +121,31 @@ def load(
                 dataclasses.replace(x, reread=container.rereader(source, x.plan))
                 for x in artifact.engines
             )
-        placement = Placement(device, dataclasses.replace(artifact.options, **options))
-        module = CompiledModule(artifact, placement)
-        module.was_loaded = True
+    if options.get("weight_budget") is not None and not artifact.options.stream_weights:
+        raise TrtCompileError(
+            f"{name} cannot keep to a weight_budget. Compile the model with stream_weights=True."
+        )
+    placement = Placement(device, dataclasses.replace(artifact.options, **options))
+    with torch.inference_mode(False):
+        module = CompiledModule(_with_weights(artifact, weights, placement, name), placement)
+    module.was_loaded = True
     if placement.runtime != "reference":
         _deserialize(module, name)
     return module
+
+
+def _with_weights(artifact: Artifact, given: Any, placement: Placement, path: str) -> Artifact:
+    are_absent = artifact.weights is not None and artifact.weights.are_absent
+    if given is None:
+        if are_absent:
+            raise TrtCompileError(
+                f"{path} was saved without weights. Pass them as load(path, weights=...): a model, "
+                "a state dict, or the path of a safetensors file."
+            )
+        return artifact
+    known, whole = weights_of(artifact), are_absent or isinstance(given, torch.nn.Module)
+    tensors = matched(known, read(given, known.specs), whole=whole)
+    return refitted(dataclasses.replace(artifact, device=placement.device), tensors)
 
 
 def _require_library(built_by: Library, path: str) -> None:

@@ -37,7 +37,9 @@ class VariantRunner:
             self._program = dataclasses.replace(program, code=with_inductor(program.code))
         self.is_one_engine = program.is_one_engine
         on_gpu = placement.runtime != "reference" and (bool(engines) or program.uses_inductor)
-        self._wants_graphs = on_gpu and placement.options.cuda_graphs and program.capturable
+        options = placement.options
+        allows_graphs = options.cuda_graphs and options.weight_budget is None
+        self._wants_graphs = on_gpu and allows_graphs and program.capturable
         self.graphs: ModelGraphs | None = None
 
     def run(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], profile: int) -> list[Any]:

@@ -10,7 +10,8 @@ import torch
 from trtcompile.artifact.signature import Signature
 from trtcompile.errors import Mismatch, ProfileError, TrtCompileError
 from trtcompile.profiles.examples import zeros
-from trtcompile.profiles.table import ProfileTable, Shapes
+from trtcompile.profiles.pinning import PINS
+from trtcompile.profiles.table import AUTO, ProfileTable, Shapes
 from trtcompile.runtime.bars import shown
 from trtcompile.runtime.dispatch import Dispatcher, Route
 from trtcompile.runtime.engine import Engine
@@ -62,12 +63,13 @@ def _is_shape(value: Any) -> bool:
 
 
 def warm_up(
-    dispatcher: Dispatcher, calls: Sequence[Sequence[Any]], pin: int, state: Mapping[str, Any]
+    dispatcher: Dispatcher, calls: Sequence[tuple[Sequence[Any], int]], state: Mapping[str, Any]
 ) -> None:
-    """Changes no input, buffer or active profile."""
-    given = [(dispatcher.route(inputs, pin), inputs) for inputs in calls]
+    """Each call is flat inputs and a pin. This changes no input, buffer or active profile."""
+    given = [(dispatcher.route(inputs, pin), inputs) for inputs, pin in calls]
     engines = [engine for runner in dispatcher.runners for engine in runner.engines]
     with contextlib.ExitStack() as stack:
+        stack.callback(PINS.reset, PINS.set(dict.fromkeys(engines, AUTO)))
         bars, mismatches = stack.enter_context(shown()), []
         bars.report("start", _PHASE, sum(len(engine.optima) + len(given) for engine in engines))
         advance = functools.partial(bars.advance, _PHASE)

@@ -47,6 +47,13 @@ def trt_dtype(dtype: torch.dtype) -> Any:
     return getattr(trt, DTYPES[dtype])
 
 
+def trt_weights(x: torch.Tensor, is_int4: bool) -> Any:
+    """Borrows the memory of a dense tensor on the host. A byte holds two int4 values."""
+    if is_int4:
+        return trt.Weights(trt.int4, x.data_ptr(), 2 * x.numel())
+    return trt.Weights(trt_dtype(x.dtype), x.data_ptr(), x.numel())
+
+
 @functools.cache
 def torch_dtype(theirs: Any) -> torch.dtype | None:
     return next((ours for ours in DTYPES if trt_dtype(ours) == theirs), None)

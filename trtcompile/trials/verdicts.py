@@ -47,7 +47,7 @@ class Verdict:
         self._put(checks=list(map(checks.encode, engine.checks)), checked_on=engine.checked_on)
         if self._cache and engine.kernels:
             machine = cuda.describe(self._job.device), self._job.options.specialize_kernels
-            KernelEntry(self._cache, engine.plan, machine).update(lambda: engine.kernels)
+            KernelEntry(self._cache, engine, machine).update(lambda: engine.kernels)
 
     def _put(self, **found: object) -> None:
         if self._cache:

@@ -48,6 +48,9 @@ struct Options {
   /// With `spec`: the inputs' shapes in each of the plan's further profiles, which hold one shape
   /// each. A call at such a shape runs there, but counts as its declared profile's.
   std::vector<std::vector<Shape>> fixed_shapes = {};
+  /// For a plan that was compiled with stream_weights, the most bytes of weights to keep on the
+  /// GPU. If that is not all of them, calls wait for the GPU and use no CUDA graph.
+  std::optional<size_t> weight_budget = std::nullopt;
 };
 
 /// What a call needs from whoever makes it. These must not call into the same workspace.

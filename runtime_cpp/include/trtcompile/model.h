@@ -21,6 +21,8 @@ struct ModelOptions {
   std::optional<bool> specialize_kernels;
   /// Makes a call throw if its shapes have not been warmed up, and so would wait for kernels.
   std::optional<bool> refuse_new_shapes;
+  /// As in Options. The engines share it in proportion to their sizes.
+  std::optional<size_t> weight_budget = std::nullopt;
 };
 
 /// A dense tensor on the device. With DType::kInteger it is a `number`, or else such as None.

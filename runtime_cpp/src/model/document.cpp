@@ -26,6 +26,10 @@ void refuse_what_needs_torch(const File& file) {
       note("a tensor of rank " + std::to_string(rank));
     }
   };
+  if (const auto weights = file.document.find("weights");
+      weights && (*weights)["absent"].boolean()) {
+    note("the weights that it was saved without");
+  }
   for (const Json& variant : variants_of(file.document)) {
     for (const Json& step : variant["program"]["steps"].items()) {
       if (const auto name = Program::needs_torch(step)) note(*name);
@@ -82,6 +86,13 @@ class Reader {
     document_.auto_select_profiles = flag("auto_select_profiles", true);
     document_.refuse_new_shapes =
         given.refuse_new_shapes.value_or(flag("refuse_new_shapes", false));
+    if ((options_.weight_budget = given.weight_budget) && !flag("stream_weights", false)) {
+      throw UnsupportedModel(
+          file.name +
+          " cannot keep to a weight_budget. Compile the model with stream_weights=True.");
+    }
+    for (const Json& x : engines_)
+      plan_bytes_ += file.parts[x["plan"].index(file.parts.size())].size();
   }
 
   Document read() && {
@@ -131,6 +142,9 @@ class Reader {
       }
     }
     SavedEngine saved{part(data["plan"]), options_, {}};
+    if (auto& budget = saved.options.weight_budget; budget && *budget < plan_bytes_) {
+      *budget *= static_cast<double>(saved.plan.size()) / plan_bytes_;
+    }
     saved.options.spec = EngineSpec{data["name"].text(), table.ranges, outputs};
     if (const auto kernels = data.find("kernels")) saved.options.kernels = part(*kernels);
     for (const Json& shapes : data.items_of("fixed")) {
@@ -209,7 +223,7 @@ class Reader {
   const File& file_;
   const Json root_;
   const std::vector<Json> engines_;
-  size_t next_engine_ = 0;
+  size_t next_engine_ = 0, plan_bytes_ = 0;
   std::vector<bool> is_used_;
   Options options_;
   Document document_;

@@ -26,6 +26,8 @@ def needs_torch(document: Any) -> list[str]:
 
 
 def _obstacles(document: Any) -> Iterator[str]:
+    if document.get("weights", {}).get("absent"):
+        yield "the weights that it was saved without"
     for variant in document.get("variants") or [document]:
         for step in variant["program"]["steps"]:
             name = step.get("name")

@@ -1,5 +1,6 @@
 """An `Artifact` as a JSON document and its parts, and back."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from trtcompile import __version__
 from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
 from trtcompile.artifact.choices import Choices
-from trtcompile.artifact.format import checks, signatures, tables, values
+from trtcompile.artifact.format import checks, refits, signatures, tables, values
 from trtcompile.artifact.format.container import Part, index, typed
 from trtcompile.artifact.format.programs import Reader, Writer
 from trtcompile.artifact.layouts import Layout
@@ -22,7 +23,7 @@ from trtcompile.target.selection import Library
 #: These describe the model. The choice of runtime and cache belongs to the machine that loads it.
 _SAVED_OPTIONS = (
     *("cuda_graphs", "max_cuda_graphs", "specialize_kernels", "auto_select_profiles"),
-    *("profiling_verbosity", "compute_capabilities", "refuse_new_shapes"),
+    *("profiling_verbosity", "compute_capabilities", "refuse_new_shapes", "stream_weights"),
 )
 
 
@@ -37,9 +38,11 @@ def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
             "checks": [*map(checks.encode, engine.checks)],
             "checked_on": engine.checked_on,
         }
+        if engine.family:
+            engines[-1]["family"] = engine.family
     state = artifact.state.items()
     versions = {"trtcompile": __version__, "torch": torch.__version__}
-    document = {
+    document: dict[str, Any] = {
         "versions": versions | {"tensorrt": str(artifact.library)},
         "options": {name: values.encode(getattr(options, name)) for name in _SAVED_OPTIONS},
         "signature": signatures.encode(artifact.signature),
@@ -49,6 +52,13 @@ def encode(artifact: Artifact) -> tuple[dict[str, Any], list[Part]]:
         "choices": tables.encode_choices(artifact.choices),
         "report": tables.encode_report(artifact.report),
     }
+    if artifact.weights and artifact.has_refittable_plans:
+        document["weights"] = refits.encode_weights(artifact.weights, writer)
+        document["weights"]["derivations"] = [
+            refits.encode_derivations(x.derivations, writer)
+            for x in artifact.variants
+            if x.derivations
+        ]
     only, *others = artifact.variants
     if not others and only.table == artifact.table:
         return document | _encode_program(only, writer), writer.parts
@@ -97,6 +107,13 @@ def decode(document: Any, parts: Sequence[bytes], device: torch.device) -> Artif
         del engines[:count]
         if not state.keys() >= set(variants[-1].program.state):
             raise ValueError("a program names a buffer that it lacks")
+    weights = None
+    if "weights" in document:
+        weights = refits.decode_weights(document["weights"], reader)
+        variants = [
+            dataclasses.replace(x, derivations=refits.decode_derivations(data, reader, weights, x))
+            for x, data in zip(variants, document["weights"]["derivations"], strict=True)
+        ]
     return Artifact(
         signature,
         table,
@@ -107,6 +124,7 @@ def decode(document: Any, parts: Sequence[bytes], device: torch.device) -> Artif
         Options(**saved),
         tables.decode_choices(document["choices"]) if "choices" in document else Choices(),
         tables.decode_report(document["report"]),
+        weights,
     )
 
 
@@ -164,4 +182,5 @@ def _decode_engine(data: Any, reader: Reader) -> EngineArtifact:
         reader.part(data["kernels"]) if "kernels" in data else b"",
         checks=tuple(checks.decode(check, spec) for check in typed(data.get("checks", []), list)),
         checked_on=typed(data.get("checked_on", ""), str),
+        family=typed(data.get("family", ""), str),
     )

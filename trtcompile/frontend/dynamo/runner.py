@@ -17,6 +17,7 @@ from trtcompile.errors import (
     TrtCompileError,
     TrtCompileWarning,
 )
+from trtcompile.frontend.compile import checked_target
 from trtcompile.frontend.dynamo.build import Build
 from trtcompile.frontend.dynamo.capture import Capture, shape_of
 from trtcompile.frontend.dynamo.gradients import Gradients
@@ -25,7 +26,6 @@ from trtcompile.frontend.dynamo.request import Request
 from trtcompile.frontend.dynamo.weights import WeightCache
 from trtcompile.profiles.table import AUTO
 from trtcompile.runtime.placement import Placement
-from trtcompile.target.target import Target
 from trtcompile.torch_internals import compile_lock
 
 log = logging.getLogger(__package__)
@@ -58,11 +58,7 @@ class Runner:
         self._was_replaced = False
         if not self._why_in_torch:
             # Options that cannot be met are an error, where a failed build is only a warning.
-            Placement(capture.device, request.options)
-            target = Target.for_building(capture.device, request.options.compute_capabilities)
-            target.check_types(
-                [request.options.weight_dtype], capture.device, "The options ask for"
-            )
+            checked_target(Placement(capture.device, request.options))
 
     def run(self, *values: Any) -> Any:
         gradients = self._gradients
@@ -127,12 +123,16 @@ class Runner:
             self._ranges.declared = []
             self._cache = WeightCache(self._cache.indices, values)
             self._ranges.grow(values)
+        options, modules = self._request.options, list(self._request.modules())
+        stale = None if entry else self._cache.take_stale(values, next(iter(modules), None))
+        state = self._cache.mutated_buffers(values)
+        if stale and options.refittable and not state and self._refit(stale, values):
+            self._cache.add(stale, values, modules, is_refittable=True)
+            return stale
+        del stale  # frees its engines before new ones need the memory
         self._announce(values, outgrown=entry is not None)
-        if entry is None:
-            self._cache.drop_stale(values)  # frees their engines before new ones need the memory
         for runner in list(_REPLACEABLE):
             runner.give_way(self._capture, self._line, self._cache.weights_in(values))
-        state = self._cache.mutated_buffers(values)
         while True:
             if state:
                 self._cache = WeightCache(
@@ -152,9 +152,21 @@ class Runner:
                 break
         if self._request.options.dryrun:
             log.warning("%s: %s", self._name, build.module.report)
-        self._cache.add(build, values, self._request.modules())
+        self._cache.add(build, values, modules, options.refittable)
         (_REPLACEABLE.discard if self._was_replaced else _REPLACEABLE.add)(self)
         return build
+
+    def _refit(self, build: Build, values: Sequence[Any]) -> bool:
+        if not self._covers(build.by_profile, values):
+            return False
+        arguments = self._capture.arguments
+        try:
+            build.module.refit({arguments[i].name: values[i] for i in self._cache.indices})
+        except TrtCompileError as error:
+            log.warning("Cannot refit %s. %s", self._name, error)
+            return False
+        log.info("Refitted %s with new weights.", self._name)
+        return True
 
     def give_way(self, newer: Capture, line: tuple[str, int], weights: frozenset[int]) -> None:
         """Frees the build for these weights, if Dynamo will now send its calls to the newer graph.

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -29,13 +29,20 @@ def refresh(module: nn.Module | None = None) -> None:
             f"refresh() takes a module that runs under torch.compile, or nothing, but got a "
             f"{type(module).__name__}. For what trtcompile.compile() returned, compile again."
         )
-    tensors = () if module is None else itertools.chain(module.parameters(), module.buffers())
-    plain = (y for x in tensors for y in inner_tensors(x))
-    storages = {id(x.untyped_storage()) for x in plain if x.layout is torch.strided}
+    storages = {id(x.untyped_storage()) for x in _tensors(module)} if module is not None else ()
     for cache in list(_CACHES):
         for addresses, entry in list(cache.entries.items()):
             if module is None or any(id(ref()) in storages for ref in entry.storages):
-                cache.drop(addresses)
+                cache.retire(addresses)
+
+
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    held = itertools.chain(module.parameters(), module.buffers())
+    return [y for x in held for y in inner_tensors(x) if y.layout is torch.strided]
+
+
+def _held_by(module: nn.Module) -> set[int]:
+    return set(map(address_of, _tensors(module)))
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -57,6 +64,8 @@ class Entry(Generic[Built]):
     #: Batch norm updates its statistics without raising their versions, but it does count batches.
     counters: list[torch.Tensor]
     counts: list[int]
+    #: The module that was called, if it holds these weights and the build is refittable.
+    owner: weakref.ref | None
 
 
 class WeightCache(Generic[Built]):
@@ -75,6 +84,10 @@ class WeightCache(Generic[Built]):
             self._pick = lambda values: [inner_tensors(x)[0] for x in outer(values)]
         self._by_first_weight: dict[int, Entry[Built]] = {}
         self._latest: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        #: Refittable builds whose weights are gone, for as long as the module that had them lives.
+        self._spares: weakref.WeakKeyDictionary[nn.Module, list[Built]] = (
+            weakref.WeakKeyDictionary()
+        )
         _CACHES.add(self)
 
     def guess(self, values: Sequence[Any]) -> Entry[Built] | None:
@@ -98,13 +111,15 @@ class WeightCache(Generic[Built]):
         self._by_first_weight[next(iter(entry.addresses), 0)] = entry  # models may share that one
         return entry
 
-    def add(self, built: Built, values: Sequence[Any], modules: Iterable[nn.Module]) -> None:
+    def add(
+        self, built: Built, values: Sequence[Any], modules: Sequence[nn.Module], is_refittable: bool
+    ) -> None:
         addresses, versions = self._latest = self._addresses(values), self._versions(values)
         cache = weakref.ref(self)
 
         def expire(_: Any) -> None:
             if alive := cache():
-                alive.drop(addresses)
+                alive.retire(addresses)
 
         storages = [weakref.ref(x.untyped_storage(), expire) for x in self._pick(values)]
         frozen = set(map(id, self._pick(values)))
@@ -112,9 +127,10 @@ class WeightCache(Generic[Built]):
             held for held in map(own_buffers, modules) if id(held.get("running_mean")) in frozen
         )
         counters = [x for norm in norms if (x := norm.get("num_batches_tracked")) is not None]
-        entry = Entry(
-            built, addresses, versions, storages, counters, list(map(version_of, counters))
-        )
+        is_owned = is_refittable and modules and _held_by(modules[0]).issuperset(addresses)
+        owner = weakref.ref(modules[0]) if is_owned else None
+        counts = list(map(version_of, counters))
+        entry = Entry(built, addresses, versions, storages, counters, counts, owner)
         self.entries[addresses] = self._by_first_weight[next(iter(addresses), 0)] = entry
 
     def drop(self, addresses: tuple[int, ...]) -> None:
@@ -122,12 +138,30 @@ class WeightCache(Generic[Built]):
         if entry and self._by_first_weight.get(first) is entry:
             del self._by_first_weight[first]
 
+    def retire(self, addresses: tuple[int, ...]) -> None:
+        """Drops an entry, but keeps its build if new weights may be refitted into it."""
+        entry = self.entries.get(addresses)
+        if entry and entry.owner and (owner := entry.owner()) is not None:
+            self._spares.setdefault(owner, []).append(entry.built)
+        self.drop(addresses)
+
     def weights_in(self, values: Sequence[Any]) -> frozenset[int]:
         """Their addresses, in whatever order a graph takes them."""
         return frozenset(self._addresses(values))
 
-    def drop_stale(self, values: Sequence[Any]) -> None:
-        self.drop(self._addresses(values))
+    def take_stale(self, values: Sequence[Any], owner: nn.Module | None) -> Built | None:
+        """Takes out the build for these weights before they changed, or for those they replace."""
+        entry = self.entries.get(addresses := self._addresses(values))
+        self.drop(addresses)
+        if entry:
+            return entry.built
+        if owner is None:
+            return None
+        held = _held_by(owner)
+        for addresses, entry in list(self.entries.items()):
+            if entry.owner and id(entry.owner()) == id(owner) and not held.issuperset(addresses):
+                self.retire(addresses)
+        return spares.pop() if (spares := self._spares.get(owner)) else None
 
     def mutated_buffers(self, values: Sequence[Any]) -> set[int]:
         """If only buffers have changed since a build, the caller is updating them between calls.

@@ -16,13 +16,14 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
 from trtcompile.artifact.report import Report
-from trtcompile.errors import FrozenWeights, ProfileError, TrtCompileError
+from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.integrations.generation import requests
 from trtcompile.integrations.generation.decoder import Decoder
 from trtcompile.integrations.generation.modules import cache_argument
 from trtcompile.integrations.generation.rows import Rows
 from trtcompile.integrations.generation.sampling import sample
 from trtcompile.integrations.generation.shapes import StepShape
+from trtcompile.runtime.given_weights import read
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.saving import save
 
@@ -121,9 +122,9 @@ class Generator:
 
     def warmup(self) -> None:
         """Prepares every shape, so that no request waits for a compiler. It changes no row."""
+        for part in self.parts.values():
+            part.warmup()
         with self._lock, torch.no_grad():
-            for part in self.parts.values():
-                part.warmup()
             self._decoder.rows.rehearse()
 
     # What a transformers model has
@@ -136,22 +137,34 @@ class Generator:
     def dtype(self) -> torch.dtype:
         return self.config.dtype
 
-    def save_pretrained(self, folder: str | os.PathLike, *, external_data: bool = False) -> None:
+    def save_pretrained(
+        self, folder: str | os.PathLike, *, external_data: bool = False, weights: bool = True
+    ) -> None:
         """Writes the engines and the configuration, for `trtcompile.load_generator`."""
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             for name, part in self.parts.items():
-                save(part, Path(folder, name + SUFFIX), external_data=external_data)
+                save(
+                    part, Path(folder, name + SUFFIX), external_data=external_data, weights=weights
+                )
             self.config.to_json_file(Path(folder, "config.json"))
             self.generation_config.to_json_file(Path(folder, "generation_config.json"))
         except (OSError, TypeError) as error:
             raise TrtCompileError(f"Cannot save to the folder {folder!r}: {error}") from error
 
-    def load_state_dict(self, *_: Any, **__: Any) -> None:
-        raise FrozenWeights(
-            "A generator's weights are frozen into its engines. Load them into the original model, "
-            "and compile that again."
-        )
+    def refit(self, weights: Any) -> None:
+        """As for a compiled module. It takes effect between two requests or two steps."""
+        self._refit(weights, whole=isinstance(weights, nn.Module))
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> None:
+        self._refit(state_dict, whole=strict)
+
+    def _refit(self, weights: Any, whole: bool) -> None:
+        tensors = read(weights, ())
+        with contextlib.ExitStack() as held, contextlib.ExitStack() as refits:
+            for part in self.parts.values():
+                refits.enter_context(part.refitting(tensors, whole=whole))
+            held.enter_context(self._lock)  # until all parts have changed
 
     def get_encoder(self, modality: str | None = None) -> Any:
         return _Encoder(self._encoded, self.main_input_name) if self._decoder.has_encoder else self

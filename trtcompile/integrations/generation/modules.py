@@ -110,10 +110,11 @@ class Encoder(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.encoder = model.get_encoder()
+        self.model = model  # whole, so that a refit finds the same names in every part
 
     def forward(self, source: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        return self.encoder(source, attention_mask=mask, return_dict=True).last_hidden_state
+        encoder = self.model.get_encoder()
+        return encoder(source, attention_mask=mask, return_dict=True).last_hidden_state
 
 
 class Projections(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from trtcompile.artifact.low_bit import LowBit, pack_int4
-from trtcompile.graph import facts, kinds
+from trtcompile.graph import facts, kinds, provenance
 from trtcompile.graph.editing import ANY_STRIDES
 from trtcompile.lowering.quantization.sites import FLOAT_TYPES, MIN_GROUP_SIZE
 from trtcompile.profiles.symbols import SYMBOLIC
@@ -40,17 +40,19 @@ class Affine(NamedTuple):
         """None unless the scales are constant along runs of columns."""
         steps, scale, offset = self
         columns = steps.shape[1]
-        edges = (
-            (x[:, 1:] != x[:, :-1]).any(0).nonzero() + 1 for x in map(torch.atleast_2d, self[1:])
-        )
-        size = math.gcd(columns, *(n for found in edges for n in found.flatten().tolist()))
-        if size < min(MIN_GROUP_SIZE, columns):
+        factors = [torch.atleast_2d(x) for x in self[1:]]
+        with provenance.unobserved():  # in other weights, other neighbours happen to be equal
+            edges = ((x[:, 1:] != x[:, :-1]).any(0).nonzero() + 1 for x in factors)
+            size = math.gcd(columns, *(n for found in edges for n in found.flatten().tolist()))
+        runs = (x.unflatten(1, (-1, size)) for x in factors if x.shape[1] > 1)
+        if size < min(MIN_GROUP_SIZE, columns) or not all((x == x[..., :1]).all() for x in runs):
             return None
         scale, offset = (x.expand_as(steps)[:, ::size].contiguous() for x in (scale, offset))
         if not steps.is_floating_point():
-            low, high = int(steps.min()), int(steps.max())
-            is_int4 = has_int4 and not size % 2 and (-8 <= low <= high < 8 or 0 <= low <= high < 16)
-            shift = 8 * (high >= 8) if is_int4 else 128 * (steps.dtype == torch.uint8)
+            low, high = (x.long() for x in steps.aminmax())
+            fits = ((low >= -8) & (high < 8)) | ((low >= 0) & (high < 16))
+            is_int4 = has_int4 and not size % 2 and bool(fits)
+            shift = 8 * bool(high >= 8) if is_int4 else 128 * (steps.dtype == torch.uint8)
             if shift or steps.dtype != torch.int8:
                 steps, offset = (steps.short() - shift).to(torch.int8), offset + shift * scale
             steps = pack_int4(steps) if is_int4 else steps

@@ -8,7 +8,7 @@ from torch import fx
 
 from trtcompile.artifact.low_bit import LowBit
 from trtcompile.artifact.ops import low_bit_embedding, low_bit_linear
-from trtcompile.graph import editing, facts, kinds
+from trtcompile.graph import editing, facts, kinds, provenance
 from trtcompile.lowering.projections import replace_by_slices
 from trtcompile.lowering.quantization.reading import RESHAPES
 from trtcompile.lowering.quantization.sites import identity, insert_linear, matrix_of
@@ -21,7 +21,9 @@ def share_matrices(graph: fx.Graph) -> None:
     for node in (*tables, *linears):
         holder = facts.arguments(node)["weight"]
         weight = facts.constant[holder]
-        alike = seen[weight.dtype, weight.shape, str(weight[0, :64].tolist())]
+        # A refit may part the matrices of different weights.
+        sample = provenance.sources(weight) or str(weight[0, :64].tolist())
+        alike = seen[weight.dtype, weight.shape, sample]
         same = (x for x in alike if x.view(torch.uint8).equal(weight.view(torch.uint8)))
         alike.append(next(same, weight))
         facts.constant[holder] = alike[-1]

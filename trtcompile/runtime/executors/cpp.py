@@ -68,7 +68,7 @@ class CppExecutor:
         device = torch.device("cuda", workspace.device)
         self._spec = spec = engine.spec
         self._select = spec.table.selector(device)
-        self.last_profile = 0
+        self.last_profile, budget = 0, options.weight_budget
 
         def allocator(dtype: torch.dtype) -> Any:
             # This has no keywords to parse, which makes it faster than torch.empty.
@@ -85,6 +85,7 @@ class CppExecutor:
                 max_cuda_graphs=options.max_cuda_graphs if options.cuda_graphs else 0,
                 specialize_kernels=options.specialize_kernels,
                 kernels=engine.kernels,
+                weight_budget=None if budget is None else int(budget),
                 new_outputs=[allocator(out.dtype) for out in spec.outputs],
                 new_bytes=allocator(torch.uint8),
                 guard_capture=unless_synchronizing,

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from trtcompile.artifact.bindings import EngineSpec, int_input_shape
+from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.artifact.bindings import int_input_shape
 from trtcompile.errors import TensorRTError
+from trtcompile.options import Options
 from trtcompile.profiles.input import Shape
 from trtcompile.runtime import cuda
 from trtcompile.runtime.executors.workspace import ALIGNMENT
@@ -53,19 +55,23 @@ class LoadedPlan:
     A `profile` here is one of the plan's, as `EngineSpec.plan_profile` gives it.
     """
 
-    def __init__(
-        self, spec: EngineSpec, plan: bytes, device: torch.device, specialize: bool, kernels: bytes
-    ) -> None:
-        self._spec = spec
+    def __init__(self, artifact: EngineArtifact, device: torch.device, options: Options) -> None:
+        self._spec = spec = artifact.spec
         self._contexts: dict[int, Context] = {}
         self._retired: list[tuple[Any, weakref.ref[Lease]]] = []
         try:
             with checked("deserialize it"):
                 self._runtime = trt.Runtime(logger())
-                self.engine = self._runtime.deserialize_cuda_engine(plan)
+                self.engine = self._runtime.deserialize_cuda_engine(artifact.plan)
                 _require(self.engine, "deserialize it")
         except TensorRTError as error:
             raise refusal(str(error), device) from None
+        budget = options.weight_budget
+        #: Whether some weights stay on the host. Enqueueing then waits, which rules out graphs.
+        self.streams = budget is not None and budget < self.engine.streamable_weights_size
+        if self.streams:
+            with checked("keep to the weight budget"):  # first, since it adds to the scratch
+                self.engine.weight_streaming_budget_v2 = int(budget or 0)
         ints = [x.name for x in spec.table.inputs if not x.dtype]
         self._empty_ints = [name for name in ints if len(self.engine.get_tensor_shape(name)) == 2]
         #: The memory of each int that the plan takes as a shape tensor, which rules out graphs.
@@ -84,10 +90,10 @@ class LoadedPlan:
             # would keep the generic kernels for good.
             strategies = trt.DynamicShapesKernelSpecializationStrategy
             self._config.dynamic_shapes_kernel_specialization_strategy = (
-                strategies.EAGER if specialize else strategies.NONE
+                strategies.EAGER if options.specialize_kernels else strategies.NONE
             )
             self._kernels = self._config.create_runtime_cache()
-            self.add_kernels(kernels)
+            self.add_kernels(artifact.kernels)
             self._config.set_runtime_cache(self._kernels)
 
     def close(self) -> None:

@@ -49,16 +49,12 @@ class PythonExecutor:
         self._graphs: GraphCache[_Replay] = GraphCache(options.max_cuda_graphs)
         self._leases: dict[int, set[Lease]] = {}  # for the graphs that callers captured, by stream
         with workspace.on_device, cuda.beside_captures():
-            self.plan = LoadedPlan(
-                spec, engine.plan, self._device, options.specialize_kernels, engine.kernels
-            )
+            self.plan = LoadedPlan(engine, self._device, options)
         target = Target.for_running(self._device)
         self._fences_inputs = target.has(Quirk.INPUT_RACE)
         self._renews_contexts = target.has(Quirk.CONTEXT_LEAK)
-        self._can_capture = not (
-            self.plan.shape_tensors and target.has(Quirk.SHAPE_TENSOR_USE_AFTER_FREE)
-        )
-        self._uses_graphs = options.cuda_graphs and self._can_capture
+        self._why_no_graph = _why_no_graph(self.plan, target)
+        self._uses_graphs = options.cuda_graphs and not self._why_no_graph
         weakref.finalize(self, _close, os.getpid(), self.plan, workspace)
         self.last_profile = self.replays = 0
         self.nvtx_verbosity = int(self.plan.engine.profiling_verbosity)
@@ -84,10 +80,9 @@ class PythonExecutor:
         workspace = self._workspace
         with workspace.lock, workspace.on_device:
             if cuda.is_capturing(stream):
-                if not self._can_capture:
+                if problem := self._why_no_graph:
                     raise TensorRTError(
-                        f"A CUDA graph of {self._spec.name} would write to freed memory, because "
-                        "its plan takes a shape tensor. Compile it again, or do not capture it."
+                        f"A CUDA graph of {self._spec.name} {problem}, or do not capture it."
                     )
                 # The caller replays this whenever it likes, so it cannot share our scratch.
                 scratch = Block(self.plan.scratch_size(profile), self._device)
@@ -228,6 +223,14 @@ class PythonExecutor:
         specs: Any = (*self._spec.table.inputs, *self._spec.outputs)
         values = (*inputs, *outputs)
         return {spec.name: x for spec, x in zip(specs, values, strict=True) if spec.dtype}
+
+
+def _why_no_graph(plan: LoadedPlan, target: Target) -> str | None:
+    if plan.shape_tensors and target.has(Quirk.SHAPE_TENSOR_USE_AFTER_FREE):
+        return (
+            "would write to freed memory, because its plan takes a shape tensor. Compile it again"
+        )
+    return "cannot stream weights. Raise the weight budget" if plan.streams else None
 
 
 def _has_work(outputs: list[torch.Tensor]) -> bool:

@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     model: dict[str, Any] = {"type": Path, "help": "a file written by save() or `trtcompile build`"}
     runtime = {"choices": ("auto", "cpp", "python"), "default": "auto", "help": "(default: auto)"}
     device = {"default": "cuda", "help": "the GPU to use, such as cuda:1"}
+    weights = {"metavar": "PATH", "help": "safetensors, for a file that was saved without weights"}
     repeated: dict[str, Any] = {"action": "append", "default": []}
     imports = repeated | {"dest": "imports", "metavar": "MODULE"}
     imports["help"] = "a Python module that registers custom ops or converters; repeatable"
@@ -100,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compute-capability", metavar="X.Y", help="a GPU to build for; repeatable", **repeated)
     add("--warmup", action="store_true", help="run on this GPU, and save the compiled kernels too")
     add("--external-data", action="store_true", help="put engines and tensors in a second file")
+    add("--no-weights", action="store_true", help="leave them out; needs --option refittable=1")
     add("--import", **imports)
 
     add = command(inspect)
@@ -110,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", **model)
     add("--runtime", **runtime)
     add("--device", **device)
+    add("--weights", **weights)
     add("--import", **imports)
 
     add = command(bench)
@@ -119,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--runtime", **runtime)
     add("--cuda-graphs", action=argparse.BooleanOptionalAction, help="(default: as saved)")
     add("--device", **device)
+    add("--weights", **weights)
     add("--calls", type=_positive, default=200, help="timed calls per profile (default: 200)")
     add("--json", action="store_true", help="print JSON")
     add("--import", **imports)

@@ -24,8 +24,10 @@ def build(arguments: Any) -> None:
     options = parsing.options(arguments.option)
     if arguments.compute_capability:
         options["compute_capabilities"] = arguments.compute_capability
-    Options.parse(options)
+    settings = Options.parse(options)
     profiles, keywords = list(map(_profile, arguments.profile)), parsing.input_keywords(arguments)
+    if arguments.no_weights and not (torch.cuda.is_available() and settings.refittable):
+        raise TrtCompileError("--no-weights needs a GPU, and --option refittable=true.")
     if arguments.warmup and not torch.cuda.is_available():
         raise TrtCompileError("--warmup needs a GPU, and torch finds none.")
     if not arguments.output.parent.is_dir():
@@ -45,7 +47,12 @@ def build(arguments: Any) -> None:
         (module if module.placement.device.type == "cuda" else module.cuda()).warmup()
     print(module.report)
     if not options.get("dryrun"):
-        trtcompile.save(module, arguments.output, external_data=arguments.external_data)
+        trtcompile.save(
+            module,
+            arguments.output,
+            external_data=arguments.external_data,
+            weights=not arguments.no_weights,
+        )
         print(f"\nWrote {arguments.output}")
 
 

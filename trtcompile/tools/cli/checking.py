@@ -14,7 +14,12 @@ def check(arguments: Any) -> None:
     """Compare a saved model's engines, on this GPU, with PyTorch's results from compile time."""
     if not (arguments.device.startswith("cuda") and torch.cuda.is_available()):
         raise TrtCompileError("Engines are checked only on a GPU. See `trtcompile doctor`.")
-    module = trtcompile.load(arguments.model, device=arguments.device, runtime=arguments.runtime)
+    module = trtcompile.load(
+        arguments.model,
+        device=arguments.device,
+        runtime=arguments.runtime,
+        weights=arguments.weights,
+    )
     names, failed, unchecked = module.profile_table.names, 0, 0
     print(f"On {cuda.describe(module.placement.device)}:")
     served = (variant.profiles for variant in module.artifact.variants for _ in variant.engines)
@@ -31,5 +36,5 @@ def check(arguments: Any) -> None:
     if unchecked:
         raise TrtCompileError(
             f"{arguments.model} lacks {unchecked} check(s), as a file does that was compiled with "
-            "verify=False or by an older trtcompile. Compile it again."
+            "verify=False or by an older trtcompile, or has other weights now. Compile it again."
         )

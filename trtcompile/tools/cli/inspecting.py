@@ -31,6 +31,7 @@ def inspect(arguments: Any) -> None:
             + (f" in {document['data']['name']}" if "data" in document else ""),
             "kernels": f"{kernels / 1e6:.1f} MB" if kernels else "none; compiled on first use",
             "checks": str(sum(len(x.get("checks", ())) for x in document["engines"]) or "none"),
+            "weights": _weights(document),
             "buffers": ", ".join(entry["name"] for entry in document["state"]) or "none",
         }
         for index, name in enumerate(table.names):
@@ -72,6 +73,8 @@ def _notes(document: Any) -> Iterator[str]:
     """What a program that runs the plans must know, and cannot read from them."""
     if document["report"]["fallbacks"]:
         yield "These plans leave out the ops that run in PyTorch."
+    if document.get("weights", {}).get("absent"):
+        yield "These plans have no weights. Load the model with them, save it, and extract that."
     if variants := _variants(document):
         yield "These plans are alternatives. A call takes the first variant that fits:"
         yield from (f"  {label}: {text}" for label, text in variants.items())
@@ -82,6 +85,13 @@ def _notes(document: Any) -> Iterator[str]:
             given = zip(spec.table.inputs, shapes, strict=True)
             sizes = " ".join(f"{x.name}={','.join(map(str, shape))}" for x, shape in given)
             yield f"Profile {index} of {spec.name} is built for exactly {sizes}."
+
+
+def _weights(document: Any) -> str:
+    kind = "frozen"
+    if weights := document.get("weights"):
+        kind = "left out; load() takes them" if weights["absent"] else "refittable"
+    return kind + ", and can be streamed" * document["options"].get("stream_weights", False)
 
 
 def _variants(document: Any) -> dict[str, str]:

@@ -31,9 +31,25 @@ def doctor(arguments: Any) -> None:
     for runtime in ("cpp", "python", "reference"):
         problem = problems[runtime] = _try_runtime(runtime)
         print_rows({runtime: f"does not work: {problem}" if problem else "works"})
+    print_rows({"refit": _try_refit()})
     if problems["cpp"] and problems["python"]:
         rest = "" if problems["reference"] else " Models can be compiled and saved."
         raise TrtCompileError(f"No runtime can run engines here.{rest}")
+
+
+def _try_refit() -> str:
+    from trtcompile.compiler.refit_support import REQUIREMENT
+
+    if not torch.cuda.is_available():
+        return f"only on the reference runtime. {REQUIREMENT}"
+    try:
+        model, x = torch.nn.Linear(16, 16).cuda(), torch.ones(16, 16, device="cuda")
+        fast = trtcompile.compile(model, [x], refittable=True, cache=False)
+        fast.refit({"weight": torch.eye(16), "bias": torch.ones(16)})
+        right = bool(fast.engines) and torch.equal(fast(x), x + 1)
+    except Exception as error:  # whatever it is, it is the diagnosis
+        return f"does not work: {error}"
+    return "works" if right else "does not work: it gave a wrong result"
 
 
 def _try_runtime(runtime: str) -> str | None:

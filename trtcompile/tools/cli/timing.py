@@ -19,7 +19,11 @@ def bench(arguments: Any) -> None:
     if not (arguments.device.startswith("cuda") and torch.cuda.is_available()):
         raise TrtCompileError("Engines are timed only on a GPU. See `trtcompile doctor`.")
     module = trtcompile.load(
-        arguments.model, device=arguments.device, runtime=arguments.runtime, **graphs
+        arguments.model,
+        device=arguments.device,
+        runtime=arguments.runtime,
+        weights=arguments.weights,
+        **graphs,
     )
     table, placement = module.profile_table, module.placement
     wanted = [int(x) if x.isdecimal() and x not in table.names else x for x in arguments.profile]
