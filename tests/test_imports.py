@@ -58,7 +58,7 @@ def test_private_members_are_read_only_by_their_owners_and_torch_internals():
     documented = {"_asdict", "_fields", "_replace", "_exit"}  # of named tuples, and of os
     found = []
     for path, tree in TREES.items():
-        if path.name == "torch_internals":
+        if path.parts[0] == "torch_internals":
             continue
         found += [f"{path}: {name}" for name in imports(tree) if any(map(is_private, name))]
         found += [
