@@ -9,7 +9,7 @@ from torch import fx
 from trtcompile.artifact.ops import low_bit_linear
 from trtcompile.graph import facts, kinds
 from trtcompile.target.target import Precision
-from trtcompile.torch_internals import pytree
+from trtcompile.torch_internals import outside_tracing, pytree
 from trtcompile.trials.compare import FLOAT32_PRECISION
 from trtcompile.trials.interpreter import call
 
@@ -80,8 +80,11 @@ class Jitter:
         if op is low_bit_linear and named["input_scale"] is not None:
             # An input that rounds the other way moves a whole row, whatever type that row has.
             return self.shaken(result.bfloat16(), op).to(result.dtype)
+        if is_float(result):
+            return self.shaken(result, op)
         return pytree.tree_map_only(is_float, lambda x: self.shaken(x, op), result)
 
+    @outside_tracing()  # its dozen ops need no check of their indices, which is slow
     def shaken(self, x: torch.Tensor, op: Any = None) -> torch.Tensor:
         if not x.numel() or x.device != self._generator.device:
             return x
