@@ -12,6 +12,7 @@ class Table:
     """Entries by reason, as names or shell patterns."""
 
     def __init__(self, entries_by_reason):
+        self.by_reason = entries_by_reason
         self._patterns = " ".join(entries_by_reason.values()).split()
 
     def __contains__(self, name):

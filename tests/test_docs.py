@@ -55,3 +55,22 @@ def test_the_api_page_has_every_public_name_and_option():
     text = (ROOT / "docs/api.md").read_text()
     names = [*trtcompile.__all__, *(field.name for field in dataclasses.fields(Options))]
     assert [name for name in names if not re.search(rf"`@?{name}\b", text)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_leads_to_every_page():
+    links = [
+        (page, (page.parent / path).resolve() if path else page, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text())
+    ]
+    assert [
+        (page.name, target.name, anchor)
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
+    assert {target for page, target, _ in links if page == PAGES[0]} >= set(PAGES[1:])

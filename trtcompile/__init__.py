@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trtcompile.tools.advisor import ProfileAdvisor
     from trtcompile.tools.profiler import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Input",
