@@ -165,7 +165,7 @@ def test_static(name, record_property):
 
 @pytest.mark.parametrize("name", cases(exceptions.NOT_EXPORTED, exceptions.CONSTANT))
 def test_dynamic(name, record_property, monkeypatch):
-    monkeypatch.setattr("trtcompile.frontend.pieces.MAX_SPLITS", 0)  # one trace for all sizes
+    monkeypatch.setattr("trtcompile.frontend.branches.MAX_SPLITS", 0)  # one trace for all sizes
     outcome = run_dynamic(name, ENTRIES[name])
     record_property("outcome", outcome)
     allowed = {

@@ -90,8 +90,9 @@ def test_bad_arguments_to_compile_are_named(model, inputs, options, message):
 @pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(3)], ids=str)
 def test_training_mode_gets_a_warning_where_it_matters(layer):
     model = nn.Sequential(nn.Linear(3, 3), layer)
-    with pytest.warns(TrtCompileWarning, match="training mode"):
+    with pytest.warns(TrtCompileWarning, match="training mode") as caught:
         fast = compile_model(model, [Input((4, 3))], engines=None, fallbacks=None)
+    assert caught.pop(TrtCompileWarning).filename.endswith("harness.py")  # the caller of compile
     x, results = randn(4, 3), []
     for module in (fast, model):
         torch.manual_seed(1)

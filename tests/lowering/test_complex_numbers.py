@@ -64,3 +64,10 @@ def test_what_an_fft_or_the_caller_reads_stays_complex():
 
     fast = check(model, (torch.randn(3, 4),), fallbacks=None)
     assert not any("abs" in op for op in fast.report.fallback_ops)
+
+
+def test_integers_that_are_joined_to_complex_numbers_have_no_imaginary_part():
+    def model(x, counts):
+        return torch.cat([torch.complex(x, x.sin()), counts]).imag + 1
+
+    check(model, (torch.randn(3), torch.tensor([2, 5])), engines=None, fallbacks=None)

@@ -29,7 +29,7 @@ def test_both_ways_match_eager(monkeypatch, retrace):
         unlifting, "_functionalized", lambda p: retraced.append(p) or functionalized(p)
     )
     monkeypatch.setattr(
-        "trtcompile.frontend.pieces.functional_graph",
+        "trtcompile.frontend.branches.functional_graph",
         lambda program, **_: unlifting.functional_graph(program, retrace),
     )
     check(Mutating(), (torch.randn(3, 4),), (torch.randn(3, 4),))

@@ -137,3 +137,16 @@ def test_one_query_head_is_still_broadcast():
         return F.scaled_dot_product_attention(q, keys, values)
 
     check(model, tuple(torch.randn(1, n, 5, 16) for n in (1, 2, 2)))
+
+
+def test_folding_a_batch_norm_keeps_float64_exact(rewritten):
+    layers = nn.Conv1d(3, 4, 2, dtype=torch.float64), nn.BatchNorm1d(4, dtype=torch.float64)
+    model = Branches(lambda x, conv, norm: (y := norm(conv(x)), y.float().relu()), *layers).eval()
+    check(model, (torch.randn(2, 3, 5, dtype=torch.float64),), fallbacks=2)
+    assert not rewritten(aten.batch_norm.default)
+
+
+def test_a_sparse_constant_is_left_to_pytorch():
+    model = Branches(lambda x: torch.sparse.mm(model.edges, x).relu())
+    model.edges = nn.Buffer(torch.eye(5).to_sparse())
+    check(model, (torch.randn(5, 4),), fallbacks=1)

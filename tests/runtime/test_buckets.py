@@ -238,7 +238,7 @@ def test_buckets_may_be_any_collection_in_any_order(sizes):
         ({"buckets": {2: [8]}}, "axis 2, but the input has rank 2"),
         ({"buckets": {0: [16], -2: [16]}}, "twice"),
         ({"buckets": {0: [4.5, 16]}}, "a list of integers"),
-        ({"buckets": [4, 16]}, "must map axes to sizes"),
+        ({"buckets": [4, 16]}, "must be a dict with axes as its keys"),
         ({"buckets": {0: [16]}, "pad_value": None}, "pad_value must be a number"),
         ({"buckets": {0: [16]}, "pad_value": 0.5, "dtype": torch.int64}, "torch.int64 can hold"),
         ({"buckets": {0: [16]}, "pad_value": 300, "dtype": torch.int8}, "torch.int8 can hold"),

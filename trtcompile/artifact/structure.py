@@ -133,17 +133,17 @@ def is_rebuildable(cls: Any) -> bool:
     """Whether setting the attributes of a blank instance makes it like another."""
     if cls in (SimpleNamespace, torch.Size) or issubclass(cls, Record):
         return True
-    if issubclass(cls, _NOT_ONLY_ATTRIBUTES) or hasattr(cls, "__del__"):
+    if issubclass(cls, _NOT_ONLY_ATTRIBUTES):
         return False
-    if not dataclasses.is_dataclass(cls):
-        is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names
-        if is_pythons or any(vars(base).get("__slots__") for base in cls.__mro__):
-            return False
-    try:
-        object.__new__(cls)
-    except TypeError:  # it extends a type that is written in C
-        return False
-    return True
+    # A dataclass lists its fields, so it may have slots.
+    return _can_be_blank(cls, object) if dataclasses.is_dataclass(cls) else is_plain_class(cls)
+
+
+def is_plain_class(cls: Any, base: Any = object) -> bool:
+    """Whether all of an instance's state is in its `__dict__` and its built-in `base`."""
+    is_pythons = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+    has_slots = any(vars(ancestor).get("__slots__") for ancestor in cls.__mro__)
+    return not is_pythons and not has_slots and _can_be_blank(cls, base)
 
 
 def qualified_name(value: Any) -> str:
@@ -151,6 +151,17 @@ def qualified_name(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return f"{qualified_name(type(value))}.{value.name}"
     return f"{value.__module__}:{value.__qualname__}"
+
+
+def _can_be_blank(cls: Any, base: Any) -> bool:
+    """Whether an instance can be made without `__init__`, and frees nothing when it is deleted."""
+    if hasattr(cls, "__del__"):
+        return False
+    try:
+        base.__new__(cls)
+    except TypeError:  # it extends another type that is written in C
+        return False
+    return True
 
 
 def _registered_children(value: Any) -> tuple[Any, Any, list[tuple[str, Any]]]:

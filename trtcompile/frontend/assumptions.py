@@ -1,10 +1,11 @@
-"""Finds out where in the profiles a trace stands for its model.
+"""Finds the sizes in the profiles at which a trace is equivalent to its model.
 
 A trace is made at one shape. It records guards for most of what it assumes, but it takes for
-granted that no size is 0 or 1. Where a profile breaks either kind, the trace is put to the test.
+granted that no size is 0 or 1. Where a profile breaks either kind, the trace is run to test it.
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,15 +16,18 @@ from torch import fx
 from trtcompile.errors import ProfileError
 from trtcompile.frontend.guards import Guard
 from trtcompile.frontend.probing import Differs, Fails, Prober
-from trtcompile.profiles.expressions import holds
+from trtcompile.profiles.domain import Domain
+from trtcompile.profiles.expressions import Point, excludes_only_0_or_1, holds
 from trtcompile.profiles.input import CORNERS, profile_label
-from trtcompile.profiles.symbols import Point, Symbols, excludes_only_0_or_1
+from trtcompile.profiles.symbols import Symbols
 
 #: Up to this many sizes, or groups of sizes, go to 0 and 1 in turn. More go there together.
 _FEW = 4
 
 
 class Place(NamedTuple):
+    """A value for each size, within one profile."""
+
     #: An index into the declared profiles.
     profile: int
     point: Point
@@ -67,8 +71,7 @@ class Assumptions:
 
     def running(self, relation: sympy.Basic) -> Place | None:
         """A place at which the relation fails and the model runs, if one is found."""
-        places = self._failures(relation, ())
-        return next((p for p in places if not self._prober.probe(p.point, False)), None)
+        return self._first_running(self._failures(relation, ()))
 
     def misshapen(self) -> dict[fx.Node, str]:
         """The nodes whose results are, at a size that is still allowed, not shaped as traced."""
@@ -88,44 +91,50 @@ class Assumptions:
             f"needs {text}. {fix}"
         )
 
+    def _first_running(self, places: Sequence[Place]) -> Place | None:
+        return next((p for p in places if not self._prober.probe(p.point, with_trace=False)), None)
+
     def _from_guard(
         self, relation: sympy.Basic, guard: Guard, others: Sequence[sympy.Basic]
     ) -> Iterator[Limit]:
+        """The limit, if any, that follows from a guard which the profiles do not imply."""
         prober, places = self._prober, self._failures(relation, others)
         wanted = self.symbols.describe(guard.expr)
-        is_thin = excludes_only_0_or_1(relation)
+        only_0_or_1 = excludes_only_0_or_1(relation)
         if not places:
             yield Limit(relation, wanted, None, is_branch=False)
-        elif guard.origin and not (prober.eager and is_thin):
+        elif guard.origin and not (prober.eager and only_0_or_1):
             # Two branches can agree on a few made-up inputs, so it is enough that the model runs.
-            works = (p for p in places if not (prober.eager and prober.probe(p.point, False)))
-            place = next(works, None)
+            place = self._first_running(places) if prober.eager else places[0]
             text = f"{wanted} (from {guard.origin})"
             yield Limit(relation, text, place or places[0], is_branch=bool(place))
         # Guards from torch's own shape inference rarely change the graph.
-        elif limit := self._refute(relation, wanted, places, is_thin):
+        elif limit := self._refute(relation, wanted, places, only_0_or_1):
             yield limit
 
     def _failures(self, relation: sympy.Basic, others: Sequence[sympy.Basic]) -> list[Place]:
-        """A few places at which the relation fails, with as few of the others as may be."""
-        symbols, found = self.symbols, []
-        for index, domain in enumerate(symbols.domains):
-            if points := symbols.counterexamples(relation, index):
-                # Export needs sizes above 1, and models like sizes that they can halve.
-                near = sorted(points, key=lambda p: (_thin_sizes(p), domain.distance(p)))
-                picked = [*points[:16], *near[:16], max(points, key=_halvings), *points[-16:]]
-                found += [(domain, Place(symbols.profiles[index], domain.best | p)) for p in picked]
+        """A few places at which the relation fails, and as few of the `others` as possible."""
+        found: list[tuple[tuple[int, int], Place]] = []
+        for index, domain in enumerate(self.symbols.domains):
+            if not (points := self.symbols.counterexamples(relation, index)):
+                continue
+            # Export needs sizes above 1, and models that downsample need even sizes.
+            near = sorted(points, key=functools.partial(_remoteness, domain))
+            for point in (*points[:16], *near[:16], max(points, key=_power_of_two), *points[-16:]):
+                place = Place(self.symbols.profiles[index], domain.best | point)
+                found.append((_remoteness(domain, place.point), place))
         if not found:
             return []
         related = [other for other in others if other.free_symbols & relation.free_symbols]
         broken = [sum(not holds(other, place.point) for other in related) for _, place in found]
-        found = [pair for pair, count in zip(found, broken, strict=True) if count == min(broken)]
-        _, nearest = min(found, key=lambda x: (_thin_sizes(x[1].point), x[0].distance(x[1].point)))
-        places = [place for _, place in found]
-        return [nearest, places[0], max(places, key=lambda p: _halvings(p.point)), places[-1]]
+        ranked = [pair for pair, count in zip(found, broken, strict=True) if count == min(broken)]
+        _, nearest = min(ranked, key=lambda pair: pair[0])
+        places = [place for _, place in ranked]
+        roundest = max(places, key=lambda place: _power_of_two(place.point))
+        return [nearest, places[0], roundest, places[-1]]
 
     def _refute(
-        self, relation: sympy.Basic, wanted: str, places: Sequence[Place], is_thin: bool
+        self, relation: sympy.Basic, wanted: str, places: Sequence[Place], only_0_or_1: bool
     ) -> Limit | None:
         """None if the trace can do without the relation.
 
@@ -138,7 +147,7 @@ class Assumptions:
                 return Limit(relation, f"{wanted}, or else {problem}", place, is_branch=True)
         failures = [(place, problem) for place, problem in outcomes if problem]
         working = [place for place, problem in outcomes if not problem]
-        if not failures or (working and is_thin):
+        if not failures or (working and only_0_or_1):
             return None
         place, problem = failures[0]
         is_branch = bool(working and self._prober.eager)
@@ -146,6 +155,7 @@ class Assumptions:
         return Limit(relation, text, working[0] if is_branch else place, is_branch)
 
     def _from_small_sizes(self, compared: set[sympy.Symbol]) -> Iterator[Limit]:
+        """Tests the sizes 0 and 1, which torch excludes without recording a guard."""
         doubts: dict[tuple[sympy.Symbol, int], list[Place]] = {}
         for size in (0, 1):
             domains = self.symbols.domains
@@ -165,7 +175,7 @@ class Assumptions:
                 doubts, key=lambda d: (self._share_wrong(doubts[d]), d[0] in compared)
             )
             relation, places = sympy.Ne(symbol, size), doubts.pop((symbol, size))
-            if limit := self._refute(relation, f"{symbol} != {size}", places, is_thin=True):
+            if limit := self._refute(relation, f"{symbol} != {size}", places, only_0_or_1=True):
                 yield limit
                 doubts = {doubt: self._allowed(places) for doubt, places in doubts.items()}
 
@@ -213,17 +223,18 @@ class Assumptions:
     def _share_wrong(self, places: Sequence[Place]) -> float:
         outcomes = [self._prober.probe(place.point) for place in places]
         wrong = sum(isinstance(problem, Differs) for problem in outcomes)
-        return wrong and wrong / (wrong + outcomes.count(None))
+        return wrong / (wrong + outcomes.count(None)) if wrong else 0.0
 
 
 def describe(point: Point) -> str:
     return ", ".join(f"{symbol} = {size}" for symbol, size in point.items())
 
 
-def _thin_sizes(point: Point) -> int:
-    return sum(size < 2 for size in point.values())
-
-
-def _halvings(point: Point) -> int:
+def _power_of_two(point: Point) -> int:
     """The largest power of two that divides every size."""
     return min((size & -size for size in point.values()), default=0)
+
+
+def _remoteness(domain: Domain, point: Point) -> tuple[int, int]:
+    """A sort key: first the points with the fewest sizes of 0 or 1, then those near the optimum."""
+    return sum(size < 2 for size in point.values()), domain.distance(point)

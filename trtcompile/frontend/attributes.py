@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from trtcompile.profiles.symbols import is_alike
+
 
 @dataclass
 class Changes:
@@ -30,7 +32,7 @@ class Changes:
                         self.numbers.add(label)
                     elif new is not old and torch.is_tensor(new):
                         self.tensors.add(label)
-                        if torch.is_tensor(old) and _form(old) == _form(new):
+                        if torch.is_tensor(old) and is_alike(old, new):
                             self.alike.add(label)
 
         return model.register_forward_hook(compare)
@@ -40,7 +42,3 @@ def make_buffer(model: nn.Module, path: str) -> None:
     owner, _, name = path.rpartition(".")
     module = model.get_submodule(owner)
     module.register_buffer(name, vars(module).pop(name), persistent=False)
-
-
-def _form(x: torch.Tensor) -> tuple[torch.dtype, str]:
-    return x.dtype, str(x.shape)  # as text, which adds no guard

@@ -33,7 +33,7 @@ def as_model(given: Any) -> nn.Module | ExportedProgram:
     module = type(getattr(given, "__qualname__", type(given).__name__), (nn.Module,), {})()
     module.forward = given if _has_signature(given) else lambda *args: given(*args)
     for name, used in _modules_of(given):
-        module.add_module(name + "_" * hasattr(module, name), used)
+        module.add_module(f"{name}_" if hasattr(module, name) else name, used)
     return module
 
 

@@ -129,7 +129,8 @@ class Declaration:
                         f"opt, max) are {[*map(tuple, their_ranges)]} and {[*map(tuple, ranges)]}. "
                         "Give them the same ranges."
                     )
-                ties += [sympy.Eq(ours, theirs)] if ours != theirs else []
+                if ours != theirs:
+                    ties.append(sympy.Eq(ours, theirs))
         region = Region.whole(table, ties)
         for axis, step in self.steps.items():
             multiple = sympy.Eq(PythonMod(axis, step), 0)

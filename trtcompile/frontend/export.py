@@ -1,10 +1,8 @@
 """Exports a module as one program for all of its profiles, trying a few example shapes."""
 
-import collections
 import functools
 import inspect
 import itertools
-import math
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,18 +19,14 @@ from trtcompile.errors import TrtCompileError
 from trtcompile.frontend import operand_types
 from trtcompile.frontend.attributes import Changes, make_buffer
 from trtcompile.frontend.declaration import Declaration
-from trtcompile.frontend.exported import user_inputs
-from trtcompile.frontend.guards import guards, noting_comparisons
+from trtcompile.frontend.guards import noting_comparisons
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
 from trtcompile.frontend.replica import cloned, replica
 from trtcompile.frontend.state import tracing_inner_assignments
+from trtcompile.frontend.trace_shapes import candidate_shapes, count_specializations, dynamic_axes
 from trtcompile.profiles.input import Shape
-from trtcompile.profiles.symbols import excludes_only_0_or_1
-from trtcompile.profiles.table import InputSpec, ProfileTable, is_static
+from trtcompile.profiles.table import InputSpec, ProfileTable
 from trtcompile.torch_internals import IntWrapper, own_buffers, pytree, rnns_as_loops
-
-#: Keeps a size above 1 through a few slices and halvings, and keeps most of its divisors.
-_ROOM = 32
 
 
 class Untraceable(TrtCompileError):
@@ -64,20 +58,15 @@ def export(
     """
     failures = []
     traces: list[tuple[int, Trace]] = []
-    first, *others = dict.fromkeys([*([example] if example else []), *_example_shapes(table)])
-    room = math.lcm(_ROOM, *declaration.steps.values())
-    candidates = [first] if exact else [first, *others[:1], _enlarged(table, first, room)]
-    candidates += [] if exact else others[-1:]  # for sizes that are at a limit of the model's
-    # Other shapes cover an optimum at which the axes do not fit together, or that is special: two
-    # axes happen to be equal, or something derived, such as x[1:], has size 1.
-    for shapes in dict.fromkeys(candidates):
+    candidates = candidate_shapes(table, declaration.steps.values(), example)
+    for shapes in candidates[:1] if exact else candidates:
         # To choose a kernel for attention, torch compares sizes, and so ties those that happen to
         # be equal. The math backend asks nothing, but a `view` may refuse its result's strides.
         for attention in (sdpa_kernel(SDPBackend.MATH), nullcontext()):
             try:
                 with attention:
                     trace = _trace(model, declaration, table, shapes, device, bool(traces))
-                traces.append((_specializations(trace.program, table), trace))
+                traces.append((count_specializations(trace.program, table), trace))
                 break
             except TrtCompileError:
                 raise
@@ -122,7 +111,7 @@ def _trace(
     dynamic = torch.export.ShapesCollection()
     for spec, value in zip(table.inputs, values, strict=True):
         # Even an int with one value must stay an input, and not become a constant.
-        dynamic[value] = dict.fromkeys(_dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
+        dynamic[value] = dict.fromkeys(dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
     args, kwargs = declaration.call(values, plain=True)
 
     def run_export(state: Collection[str] = ()) -> Trace:
@@ -148,7 +137,8 @@ def _trace(
         trace = run_export()
         # An attribute that is read and then replaced is a buffer in all but name.
         state = trace.changes.alike & trace.program.constants.keys() if trace.changes else set()
-        if (is_mistraced := may_be_mistraced(trace.program.graph)) or state:
+        is_mistraced = may_be_mistraced(trace.program.graph)
+        if is_mistraced or state:
             with Respelled() if is_mistraced else nullcontext():
                 trace = run_export(state)
     return trace
@@ -180,7 +170,8 @@ def _passing_objects(model: nn.Module, declaration: Declaration) -> Iterator[lis
     def rebuilt(name: str, value: Any) -> Any:
         if name in specs:
             leaves = pytree.tree_leaves(value)
-            passed[name] = (value := structure.assembler(specs[name])(iter(leaves))), leaves
+            value = structure.assembler(specs[name])(iter(leaves))
+            passed[name] = value, leaves
         return value
 
     def rebuild(_: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -236,38 +227,6 @@ def _is_shape(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(type(size) is int for size in value)
 
 
-def _specializations(program: ExportedProgram, table: ProfileTable) -> int:
-    """How many things the trace assumes that may be true of its example alone.
-
-    These are a dynamic axis that is fixed, a size that varies but is taken to be 0 or 1, and a
-    tie between axes that have other ranges or belong to one input.
-    """
-    variables = [x for x in user_inputs(program) if isinstance(x, torch.Tensor | torch.SymInt)]
-    kinds = collections.defaultdict(set)
-    for spec, value in zip(table.inputs, variables, strict=False):
-        for axis, kind in _kinds(spec).items():
-            kinds[str(getattr(value, "shape", (value,))[axis])].add(kind)
-    equalities = (guard.expr for guard in guards(program) if isinstance(guard.expr, sympy.Eq))
-    fixed_at_0_or_1 = sum(excludes_only_0_or_1(~equality) for equality in equalities)
-    return fixed_at_0_or_1 + sum(len(found) - (not size.isdigit()) for size, found in kinds.items())
-
-
-def _kinds(spec: InputSpec) -> dict[int, Any]:
-    """For each dynamic axis, a key that it shares with the axes that it is likely tied to."""
-    ranges = list(zip(*spec.ranges, strict=True))
-    return {axis: (ranges[axis], ranges[:axis].count(ranges[axis])) for axis in _dynamic_axes(spec)}
-
-
-def _enlarged(table: ProfileTable, shapes: tuple[Shape, ...], room: int) -> tuple[Shape, ...]:
-    """Perhaps beyond the profiles, which is harmless: the guards are checked within them."""
-    kinds = dict.fromkeys(kind for spec in table.inputs for kind in _kinds(spec).values())
-    extra = {kind: room * (index + 1) for index, kind in enumerate(kinds)}
-    return tuple(
-        tuple(n + extra.get(_kinds(spec).get(axis), 0) for axis, n in enumerate(shape))
-        for spec, shape in zip(table.inputs, shapes, strict=True)
-    )
-
-
 def _example(spec: InputSpec, shape: Shape, leaf: Any, device: torch.device) -> Any:
     if spec.dtype is None:
         return IntWrapper(shape[0])  # gives an int an identity
@@ -275,21 +234,3 @@ def _example(spec: InputSpec, shape: Shape, leaf: Any, device: torch.device) -> 
         # A copy, or export would take one tensor given twice for one input.
         return leaf.detach().to(device, copy=True)
     return torch.empty(shape, dtype=spec.dtype, device=device)
-
-
-def _dynamic_axes(spec: InputSpec) -> list[int]:
-    return [i for i, ranges in enumerate(zip(*spec.ranges, strict=True)) if not is_static(ranges)]
-
-
-def _example_shapes(table: ProfileTable) -> Iterator[tuple[Shape, ...]]:
-    """Export fixes any axis that it sees at 0 or 1, so dynamic axes get at least 2."""
-    corners = [
-        [[getattr(axis, which) for axis in spec.ranges[profile]] for spec in table.inputs]
-        for which in ("opt", "max")
-        for profile in range(len(table.names))
-    ]
-    dynamic = [(i, axis) for i, spec in enumerate(table.inputs) for axis in _dynamic_axes(spec)]
-    for shapes in sorted(corners, key=lambda shapes: sum(shapes[i][a] < 2 for i, a in dynamic)):
-        for i, axis in dynamic:
-            shapes[i][axis] = max(2, shapes[i][axis])
-        yield tuple(map(tuple, shapes))

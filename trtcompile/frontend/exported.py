@@ -1,17 +1,17 @@
 """Reads the inputs of an `ExportedProgram`, and the ranges that it was exported with."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, cast
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from trtcompile.errors import ProfileError, TrtCompileError, TrtCompileWarning
+from trtcompile.errors import ProfileError, TrtCompileError
+from trtcompile.frontend.caller import warn
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.profiles.input import Range
+from trtcompile.profiles.symbols import to_sympy
 from trtcompile.profiles.table import InputSpec
 from trtcompile.torch_internals import bound_sympy, pytree
 
@@ -46,10 +46,11 @@ def declaration_for(
     given = Declaration.of(positional, {}, inputs, kwarg_inputs).arguments
     ordered = {name: given[name] for name in traced.arguments if name in given} | given
     declared = Declaration(traced.positional, {}, ordered, traced.num_args)
-    if (ours := [name for name, _ in declared.leaves]) != (theirs := [n for n, _ in traced.leaves]):
+    ours, theirs = ([name for name, _ in call.leaves] for call in (declared, traced))
+    if ours != theirs:
         raise TrtCompileError(f"The program takes the inputs {theirs}, but {ours} were declared.")
     triples = [
-        (*ours, value) for ours, (_, value) in zip(declared.leaves, traced.leaves, strict=True)
+        (*pair, value) for pair, (_, value) in zip(declared.leaves, traced.leaves, strict=True)
     ]
     has_examples_only = all(torch.is_tensor(leaf) for _, leaf in declared.variables)
     for name, leaf, value in triples:
@@ -62,6 +63,7 @@ def declaration_for(
 
 
 def as_traced(program: ExportedProgram) -> Declaration:
+    """The call that the program was exported with, whose leaves are fake tensors and sizes."""
     args, kwargs = pytree.tree_unflatten(user_inputs(program), program.call_spec.in_spec)
     recorded = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
     positional = (recorded or [f"arg_{i}" for i in range(len(args))])[: len(args)]
@@ -85,8 +87,7 @@ def _around(program: ExportedProgram, name: str, example: Any, value: Any) -> An
         return value
     axes, shape = [], tuple(getattr(example, "shape", [example]))
     for axis, size in enumerate(getattr(value, "shape", [value])):
-        traced = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-        bounds, best = bound_sympy(traced, program.range_constraints), shape[axis]
+        bounds, best = bound_sympy(to_sympy(size), program.range_constraints), shape[axis]
         if not bounds.lower <= best <= bounds.upper:
             allowed = " to ".join(map(str, sorted({bounds.lower, bounds.upper})))
             raise ProfileError(
@@ -97,11 +98,9 @@ def _around(program: ExportedProgram, name: str, example: Any, value: Any) -> An
             axes.append(Range(int(bounds.lower), best, int(bounds.upper)))
             continue
         axes.append(Range(best, best, best))
-        warnings.warn(
+        warn(
             f"input {name!r}, axis {axis} has no upper bound in the program, so it is fixed at the "
-            f"example's {best}. Export with Dim(..., max=...), or pass an Input with a range.",
-            TrtCompileWarning,
-            stacklevel=2,
+            f"example's {best}. Export with Dim(..., max=...), or pass an Input with a range."
         )
     if torch.is_tensor(example) and all(axis.min == axis.max for axis in axes):
         return example
@@ -109,6 +108,7 @@ def _around(program: ExportedProgram, name: str, example: Any, value: Any) -> An
 
 
 def own_range(program: ExportedProgram, name: str, value: Any) -> Any:
+    """The program's range for an input, tuned for the sizes that it was exported at."""
     if not isinstance(value, torch.Tensor | torch.SymInt):
         return value
     axes = []

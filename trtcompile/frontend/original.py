@@ -4,8 +4,8 @@ import dataclasses
 import dis
 import inspect
 import operator
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import nn
 from trtcompile.artifact import structure
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.probing import CheckedAndQuick
-from trtcompile.frontend.replica import cloned, replica
+from trtcompile.frontend.replica import disposable
 from trtcompile.profiles.region import Region
 from trtcompile.torch_internals import pytree
 from trtcompile.trials.samples import samples
@@ -23,16 +23,10 @@ from trtcompile.trials.samples import samples
 _CUSTOMARY = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
 
 
-def disposable(model: nn.Module, changing: Collection[str] = ()) -> AbstractContextManager[Any]:
-    """A replica of the model, which shares only the parameters that are not `changing`."""
-    written = {id(operator.attrgetter(name)(model)) for name in changing}
-    return replica(
-        model, lambda x: x if isinstance(x, nn.Parameter) and id(x) not in written else cloned(x)
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Original:
+    """The eager model. Each run is on a replica, so none changes it."""
+
     model: nn.Module
     declaration: Declaration
     device: torch.device

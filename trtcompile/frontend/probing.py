@@ -37,7 +37,7 @@ class Fails(Exception):
 
 @dataclass
 class Prober:
-    """Remembers the outcome at each point, so that none is run twice."""
+    """Runs a trace and its model at given sizes, and caches the outcome for each."""
 
     graph: fx.Graph
     table: ProfileTable
@@ -61,7 +61,8 @@ class Prober:
     def _outcome(self, point: Point, with_trace: bool) -> Exception | None:
         # Two branches agree too easily on integers that are all 1, so those get a second try.
         has_integers = any(x.dtype and not x.dtype.is_floating_point for x in self.table.inputs)
-        wanted, passes, failure = 1 + bool(has_integers and with_trace and self.eager), 0, None
+        wanted = 2 if has_integers and with_trace and self.eager else 1
+        passes, failure = 0, None
         for inputs in samples(self.table, self.symbols.shapes(point), self.declared, self.device):
             try:
                 expected = self._run_model(inputs)
@@ -72,7 +73,8 @@ class Prober:
                     return problem
                 failure = problem  # other integers and masks may do
             else:
-                if (passes := passes + 1) == wanted:
+                passes += 1
+                if passes == wanted:
                     break
         return None if passes else failure
 
@@ -80,9 +82,8 @@ class Prober:
         if not self.eager:
             return None
         inputs = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
-        buffers = [str(node.target) for node in filter(facts.is_state, self.graph.nodes)]
         with self._trying("the model", Fails):
-            return [*self.eager(inputs, buffers), *inputs]
+            return [*self.eager(inputs, facts.state_names(self.graph)), *inputs]
 
     def _compare(self, point: Point, inputs: list[Any], expected: list[Any] | None) -> None:
         precision = 0.0  # a float32 result is no more precise than the steps that led to it
@@ -133,7 +134,7 @@ class Prober:
     def _trying(self, what: str, failure: type[Exception]) -> Iterator[None]:
         """Also restores the random generators, so that both sides draw the same numbers."""
         gpus = [self.device] if self.device.type == "cuda" else []
-        # Only if there is a need: other threads would draw the same numbers twice as well.
+        # Only for a random model, since restoring also repeats other threads' random numbers.
         draws = any(map(kinds.is_random, self.graph.nodes))
         try:
             with torch.random.fork_rng(gpus, enabled=draws), CheckedAndQuick():

@@ -10,8 +10,8 @@ from torch import nn
 
 from trtcompile.artifact import structure
 from trtcompile.errors import TrtCompileError
-from trtcompile.frontend.original import disposable
 from trtcompile.frontend.probing import CheckedAndQuick
+from trtcompile.frontend.replica import disposable
 from trtcompile.profiles.input import Input
 from trtcompile.torch_internals import pytree
 

@@ -10,15 +10,17 @@ import copy
 import dis
 import enum
 import functools
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from trtcompile.artifact.structure import is_plain_class
 from trtcompile.torch_internals import FakeTensor
 
 #: The built-in types whose contents can be read and replaced, subclasses before their bases.
@@ -47,6 +49,16 @@ def replica(
             # Of the rest, such as a library's registries, only what holds traced values is reset.
             if id(container) in owned or _gained_traced_values(container, outside):
                 _fill(container, before)
+
+
+def disposable(
+    model: nn.Module, changing: Collection[str] = ()
+) -> contextlib.AbstractContextManager[Any]:
+    """A replica of the model, which shares only the parameters that are not `changing`."""
+    written = {id(operator.attrgetter(name)(model)) for name in changing}
+    return replica(
+        model, lambda x: x if isinstance(x, nn.Parameter) and id(x) not in written else cloned(x)
+    )
 
 
 def cloned(x: torch.Tensor) -> torch.Tensor:
@@ -209,11 +221,11 @@ def _container_base(kind: type) -> type | None:
 
 
 def _has_own_attributes(x: Any) -> bool:
-    return _is_plain_class(type(x))  # type: ignore[arg-type]
+    return _is_copyable(type(x))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_plain_class(kind: type) -> bool:
+def _is_copyable(kind: Any) -> bool:
     """Whether all of an instance's state is in its `__dict__` and items, and safe to duplicate.
 
     That leaves out locks, files, loggers, FX graphs, and whatever frees a resource when deleted.
@@ -222,15 +234,9 @@ def _is_plain_class(kind: type) -> bool:
         return False
     if issubclass(kind, nn.Module | SimpleNamespace):
         return True
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    if has_slots or hasattr(kind, "__del__") or _is_library(kind.__module__):
-        return False
-    base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), object)
-    try:
-        base.__new__(kind)
-    except TypeError:  # it extends a type that is written in C
-        return False
-    return True
+    return not _is_library(kind.__module__) and is_plain_class(
+        kind, _container_base(kind) or object
+    )
 
 
 def _blank(x: Any) -> Any:

@@ -12,6 +12,7 @@ from trtcompile.artifact.overlap import overlap
 from trtcompile.errors import TrtCompileError
 from trtcompile.graph import aliasing, editing, facts, kinds
 from trtcompile.graph.kinds import aten
+from trtcompile.profiles.symbols import is_alike, to_sympy
 from trtcompile.torch_internals import is_buffer_assignment, own_buffers, pytree, storage_id
 
 
@@ -36,7 +37,7 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
             (old, new.clone())
             for owner, name, old in held
             if owner is not owners[0] and (new := owner.get(name)) is not None and new is not old
-            if (new.dtype, str(new.shape)) == (old.dtype, str(old.shape))  # adds no guard
+            if is_alike(new, old)
         ]
         if not assigned:
             return None
@@ -53,11 +54,11 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
 
 
 def _is_same_view(new: Any, old: torch.Tensor) -> bool:
-    def place(x: torch.Tensor) -> str:
-        return str((storage_id(x), x.dtype, x.shape, x.stride(), x.storage_offset()))
+    def place(x: torch.Tensor) -> list[Any]:
+        return [storage_id(x), *map(to_sympy, (x.storage_offset(), *x.stride()))]
 
     is_dense = torch.is_tensor(new) and new.layout is old.layout is torch.strided
-    return is_dense and new is not old and place(new) == place(old)
+    return is_dense and new is not old and is_alike(new, old) and place(new) == place(old)
 
 
 def separate_assignments(graph: fx.Graph) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.compile import compile
-from trtcompile.frontend.original import disposable
 from trtcompile.frontend.recording import Call, declared, outermost, record
+from trtcompile.frontend.replica import disposable
 from trtcompile.options import Options
 from trtcompile.runtime.module import CompiledModule
 
@@ -41,7 +41,8 @@ def compile_submodules(
             "The model fails on an example call. Each is a tuple of arguments, a dict of keywords, "
             f"or else the only argument.\n{type(error).__name__}: {error}"
         ) from error
-    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    names = [names] if isinstance(names, str) else names
+    wanted = None if names is None else list(names)
     if unknown := [name for name in wanted or () if name not in seen]:
         raise TrtCompileError(
             f"The calls reach no submodule {unknown[0]!r} that has parameters. "

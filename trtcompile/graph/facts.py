@@ -58,6 +58,10 @@ def is_state(node: fx.Node) -> bool:
     return buffer(node) is not None
 
 
+def state_names(graph: fx.Graph) -> list[str]:
+    return [str(node.target) for node in graph.nodes if is_state(node)]
+
+
 def calls(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
@@ -70,6 +74,15 @@ def traced(argument: Any) -> Any:
 def tensors(node: fx.Node) -> list[torch.Tensor]:
     """The fake tensors that a node produces."""
     return [x for x in pytree.tree_leaves(traced(node)) if isinstance(x, torch.Tensor)]
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, int | torch.SymInt)
+
+
+def is_mask(index: Any) -> bool:
+    """Whether this index selects by truth values."""
+    return getattr(traced(index), "dtype", None) in (torch.bool, torch.uint8)
 
 
 def input_shapes(graph: fx.Graph) -> list[Any]:

@@ -61,6 +61,11 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
+def involves(node: fx.Node, test: Predicate) -> bool:
+    """Whether the test holds for the node or for one of its operands."""
+    return any(map(test, (node, *node.all_input_nodes)))
+
+
 def is_write_back(node: fx.Node) -> bool:
     """Whether this copies a new value into an input or a buffer."""
     return node.target is aten.copy_.default and node.all_input_nodes[0].op != "call_function"
@@ -75,7 +80,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def has_effects(node: fx.Node) -> bool:
-    """Whether a call must be kept, and in its order among others of which this is true."""
+    """Whether a call has side effects, so that it must be kept, and stay in order with others."""
     if node.op != "call_function" or node.target is operator.getitem:
         return False
     if is_core(node) or getattr(node.target, "namespace", None) == "trtcompile":

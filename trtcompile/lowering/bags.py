@@ -24,7 +24,7 @@ def spell_out_bags(graph: fx.Graph, symbols: Symbols, keep: kinds.Predicate) -> 
     for node in facts.calls(graph):
         if kinds.packet(node.target) not in kinds.EMBEDDING_BAGS:
             continue
-        if any(map(keep, (node, *node.all_input_nodes))):
+        if kinds.involves(node, keep):
             continue
         named, table = facts.arguments(node), facts.constant(node.args[0])
         size = _common_size(named)
@@ -43,7 +43,7 @@ def _common_size(named: dict[str, Any]) -> Any:
     """The size of every bag, if the offsets are evenly spaced, as they are for a 2-D input."""
     offsets, count = named["offsets"], facts.traced(named["indices"]).numel()
     if (known := facts.constant(offsets)) is not None and isinstance(count, int):
-        bounds = known.tolist() + [count] * (not named["include_last_offset"])
+        bounds = known.tolist() if named["include_last_offset"] else [*known.tolist(), count]
         size = bounds[1] if bounds[1:] else 0
         is_even = size > 0 and bounds[-1] == count and bounds == [*range(0, count + 1, size)]
         return size if is_even else None

@@ -23,13 +23,14 @@ class _Pair(NamedTuple):
     imag: Any
 
 
-#: These treat the real and the imaginary part alike, and apart.
+#: These apply to the real and the imaginary part separately.
 _PART_BY_PART = kinds.packets(
     "alias clone contiguous detach lift_fresh_copy resolve_conj view _unsafe_view reshape flatten "
     "unflatten squeeze unsqueeze permute transpose t expand broadcast_to repeat repeat_interleave "
     "slice select narrow split split_with_sizes chunk unbind cat concat stack flip roll index "
     "index_select gather embedding neg sum mean cumsum"
 )
+_JOINS = kinds.packets("cat concat stack")
 _CASTS = kinds.packets("to _to_copy type_as")
 _PRODUCTS = kinds.packets("mul matmul mm bmm outer")
 
@@ -47,7 +48,7 @@ def split_complex(graph: fx.Graph, with_doubles: bool, keep: kinds.Predicate) ->
         types = {x.dtype for each in (node, *sources) for x in facts.tensors(each)}
         if node in views or (torch.complex128 in types and not with_doubles):
             continue
-        if any(map(keep, (node, *node.all_input_nodes))):
+        if kinds.involves(node, keep):
             continue
         for source in sources:
             if source.op != "call_function" and source not in pairs:
@@ -90,9 +91,12 @@ def _compute(node: fx.Node, *args: Any, **kwargs: Any) -> Any:
     op: Any = node.target
     packet, like = kinds.packet(op), facts.tensors(node)[:1]
     if packet in _PART_BY_PART:
-        leaves = pytree.tree_leaves((args, kwargs), lambda x: isinstance(x, _Pair))
-        is_real = [torch.is_tensor(x) and x.is_floating_point() for x in leaves]
-        if not any(is_real) and not any(isinstance(x, torch.dtype) for x in leaves):
+        leaves = pytree.tree_leaves((args, kwargs), _is_pair)
+        # A real operand would end up in both parts. Other tensors are indices, unless joined.
+        has_real = any(
+            x.is_floating_point() or packet in _JOINS for x in leaves if torch.is_tensor(x)
+        )
+        if not has_real and not any(isinstance(x, torch.dtype) for x in leaves):
             return _Pair(*(_on_part(op, part, args, kwargs) for part in range(2)))
     elif packet in _CASTS and like[0].is_complex():
         dtype, device = like[0].dtype.to_real(), like[0].device

@@ -22,19 +22,17 @@ def inline_conditionals(
 ) -> bool:
     """`converts` may simplify a branch, and says whether an engine can run all of it.
 
-    Only then is the branch safe to run out of turn: an op in PyTorch might raise, or have effects.
+    Only then is it safe to run when not taken: an op in PyTorch might raise, or have effects.
     """
     changed = False
     for node in graph.find_nodes(op="call_function", target=_COND):
-        if any(map(keep, (node, *node.all_input_nodes))):
+        if kinds.involves(node, keep):
             continue
         test, *holders, operands = node.args
         if len(facts.tensors(node)) != len(facts.traced(node)):  # it also returns plain numbers
             continue
-        if (
-            not isinstance(test, fx.Node)
-            and (known := symbols.decide(symbols.expr(test))) is not None
-        ):
+        known = None if isinstance(test, fx.Node) else symbols.decide(symbols.expr(test))
+        if known is not None:
             holders = [holders[0 if known else 1]]
         elif (value := facts.constant(test)) is not None:
             holders = [holders[0 if value else 1]]
@@ -68,7 +66,7 @@ def _branch(holder: Any, operands: Any) -> fx.Graph:
             facts.subgraph[node] = value
     first = next(node for node in branch.nodes if node.op != "placeholder")
     for node, operand in zip(branch.find_nodes(op="placeholder"), operands, strict=True):
-        if (value := facts.constant(operand)) is not None:
+        if facts.constant(operand) is not None:
             with branch.inserting_before(first):
                 held = branch.node_copy(operand)
             node.replace_all_uses_with(held)
@@ -99,9 +97,10 @@ def _copy_in(cond: fx.Node, branch: fx.Graph, is_taken: fx.Node | None) -> list[
             copies[node].meta.update(node.meta)
     for node in (copies[call] for call in facts.calls(branch)):
         facts.at_boundary[node] = False
-        # The predicate may be all that keeps an index in range, so out of turn it is clamped.
+        # The predicate may be all that keeps an index in range, so clamp it when not taken.
         for index, size, wraps in list(index_uses(node)) if is_taken else ():
-            valid = editing.insert_call(node, aten.clamp.default, index, -size * wraps, size - 1)
+            least = -size if wraps else 0
+            valid = editing.insert_call(node, aten.clamp.default, index, least, size - 1)
             safe = editing.insert_call(node, aten.where.self, is_taken, index, valid)
             node.replace_input_with(index, safe)
     results: Any = branch.output_node().args[0]

@@ -19,7 +19,6 @@ from trtcompile.profiles.symbols import SYMBOLIC
 from trtcompile.torch_internals import is_erased, pytree
 
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
-_MASKS = (torch.bool, torch.uint8)
 
 
 def resolve_data_dependence(graph: fx.Graph, is_listed: kinds.Predicate) -> bool:
@@ -49,9 +48,8 @@ def resolve_data_dependence(graph: fx.Graph, is_listed: kinds.Predicate) -> bool
 def _retrace(node: fx.Node) -> bool:
     """Infers the result again. If that fails it stays unknown, and so stays in PyTorch."""
     op: Any = node.target
-    if facts.unknown_shape(node) != DEPENDS_ON_DATA or any(
-        map(facts.subgraph, node.all_input_nodes)
-    ):
+    has_subgraph = any(map(facts.subgraph, node.all_input_nodes))
+    if facts.unknown_shape(node) != DEPENDS_ON_DATA or has_subgraph:
         return False
     args, kwargs = facts.traced((node.args, node.kwargs))
     try:
@@ -87,12 +85,9 @@ def _is_symbolic(value: Any) -> bool:
 def _by_positions(node: fx.Node) -> fx.Node | None:
     """`x[mask]`, with the positions that a constant mask selects."""
     x, indices = facts.arguments(node).values()
-    masks = [i for i in indices if i is not None and facts.traced(i).dtype in _MASKS]
-    if not masks or any(
-        facts.constant(mask) is None or not facts.traced(mask).ndim for mask in masks
-    ):
-        return None
-    if any(map(facts.unknown_shape, node.all_input_nodes)):
+    masks = list(filter(facts.is_mask, indices))
+    are_known = all(facts.constant(mask) is not None and facts.traced(mask).ndim for mask in masks)
+    if not masks or not are_known or any(map(facts.unknown_shape, node.all_input_nodes)):
         return None
     positions = []
     for index in indices:
@@ -133,7 +128,7 @@ def _shared_item(node: fx.Node, items: dict[fx.Node, fx.Node]) -> fx.Node | None
     """Reads `t` once for `t.item()` and `(t + n).item()`, whose difference is then known."""
     base: Any = node.args[0]
     offset = None
-    if base.target is aten.add.Tensor and not base.kwargs and _is_int(base.args[1]):
+    if base.target is aten.add.Tensor and not base.kwargs and facts.is_int(base.args[1]):
         base, offset = base.args
     if facts.traced(base).dtype != torch.int64:
         return None
@@ -143,22 +138,16 @@ def _shared_item(node: fx.Node, items: dict[fx.Node, fx.Node]) -> fx.Node | None
     if base not in items:
         items[base] = editing.insert_call(node, node.target, base)
         facts.unknown_shape[items[base]] = DEPENDS_ON_DATA
-    return (
-        items[base]
-        if offset is None
-        else editing.insert_call(node, operator.add, items[base], offset)
-    )
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, int | torch.SymInt)
+    if offset is None:
+        return items[base]
+    return editing.insert_call(node, operator.add, items[base], offset)
 
 
 def _as_tensor(number: Any, user: fx.Node) -> fx.Node | None:
     """For `t.item() + n`, that value as a 0-d tensor, if `t` is on the device of `user`."""
     target = getattr(number, "target", None)
-    if target is operator.add and sum(map(_is_int, number.args)) == 1:
-        variable, offset = sorted(number.args, key=_is_int)
+    if target is operator.add and sum(map(facts.is_int, number.args)) == 1:
+        variable, offset = sorted(number.args, key=facts.is_int)
         base = _as_tensor(variable, user)
         return base and editing.insert_call(user, aten.add.Tensor, base, offset)
     if target not in _ITEMS or facts.unknown_shape(source := number.args[0]):
@@ -186,7 +175,7 @@ def _drop_bounds_assertions(index: fx.Node, size: Any) -> None:
     """Export asserts that the number is in range. For a tensor, that is up to `check_indices`."""
     bounds = {operator.ge: -size, operator.le: size - 1, operator.lt: size}
     for test in list(index.users):
-        if test.target not in bounds or not _is_int(bound := test.args[1]):
+        if test.target not in bounds or not facts.is_int(bound := test.args[1]):
             continue
         if statically_known_true(bound == bounds[test.target]):
             for user in list(test.users):
@@ -199,7 +188,7 @@ def _arange(node: fx.Node) -> fx.Node | None:
     like = facts.traced(node)
     if facts.unknown_shape(node) or not (start := _as_tensor(node.args[0], node)):
         return None
-    if not _is_int(step := facts.arguments(node).get("step", 1)):
+    if not facts.is_int(step := facts.arguments(node).get("step", 1)):
         return None
 
     def counted(first: torch.Tensor) -> torch.Tensor:

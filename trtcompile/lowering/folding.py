@@ -1,6 +1,7 @@
 """Computes at compile time what depends on weights alone."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -37,16 +38,17 @@ def fold_constants(graph: fx.Graph, keep: kinds.Predicate = lambda node: False) 
 def _is_foldable(node: fx.Node) -> bool:
     if is_erased(node) or not kinds.is_core(node) or kinds.has_effects(node):
         return False
-    operands = [facts.constant(source) for source in node.all_input_nodes]
+    operands: list[Any] = [facts.constant(source) for source in node.all_input_nodes]
     results = pytree.tree_leaves(node.meta.get("val"))
     if any(x is None for x in operands) or not all(isinstance(x, torch.Tensor) for x in results):
         return False
-    if not isinstance(node.meta["val"], torch.Tensor) and any(
-        user.target is not operator.getitem for user in node.users
-    ):
+    is_unpacked = all(user.target is operator.getitem for user in node.users)
+    if not isinstance(node.meta["val"], torch.Tensor) and not is_unpacked:
+        return False
+    if any(x.layout is not torch.strided for x in (*operands, *results)):
         return False
     sizes = pytree.tree_leaves((node.args, node.kwargs, [tuple(x.shape) for x in results]))
     if any(isinstance(size, SYMBOLIC) for size in sizes):
         return False
-    stored = sum(x.nbytes for x in operands if x is not None)
+    stored = sum(x.nbytes for x in operands)
     return sum(x.numel() * x.element_size() for x in results) <= max(stored, _FREE_BYTES)

@@ -25,7 +25,7 @@ def spell_out_attention(graph: fx.Graph, keep: kinds.Predicate) -> bool:
         definition = _DEFINITIONS.get(kinds.packet(node.target))
         if not (definition or node.target is _FLEX) or kinds.is_random(node):
             continue
-        if any(map(keep, (node, *node.all_input_nodes))):
+        if kinds.involves(node, keep):
             continue
         if definition:
             results = tracing.insert_trace(node, definition, **facts.arguments(node))

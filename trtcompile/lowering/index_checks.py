@@ -66,7 +66,7 @@ def add_index_checks(graph: fx.Graph, symbols: Symbols) -> set[fx.Node]:
             if key in checks or _is_proven(span, size, wraps, symbols):
                 continue
             arguments = (*span, count, size, wraps, origins.describe(node))
-            with graph.inserting_before(_first_chance(graph, arguments)):
+            with graph.inserting_before(_earliest_position(graph, arguments)):
                 checks[key] = editing.add_call(graph, check_index, arguments, {})
             editing.inherit_origin(checks[key], node)
     calls = facts.calls(graph)
@@ -91,7 +91,7 @@ def index_uses(node: fx.Node) -> Iterator[IndexUse]:
     elif op in _LISTED:
         axis = 0
         for index in named["indices"]:
-            is_mask = index is not None and facts.traced(index).dtype in (torch.bool, torch.uint8)
+            is_mask = facts.is_mask(index)
             if index is not None and not is_mask:
                 yield IndexUse(index, _size(node, x, axis), wraps=True)
             axis += facts.traced(index).ndim if is_mask else 1
@@ -120,20 +120,16 @@ def _span(index: fx.Node) -> _Span:
         return _span(named["self"])
     if op is aten.arange:
         start, end = named.get("start", 0), named["end"]
-        if _is_int(start) and _is_int(end) and _is_one(named.get("step", 1)):
+        if facts.is_int(start) and facts.is_int(end) and _is_one(named.get("step", 1)):
             return _Span(None, start, end - 1)
     elif op is aten.add and _is_one(named["alpha"]):
         terms = named["self"], named["other"]
         # The extremes add up only if every value of one term meets every value of the other.
         if any(_is_single(x) for x in terms) and all(map(_is_integral, terms)):
-            a, b = (_Span(None, x, x) if _is_int(x) else _span(x) for x in terms)
+            a, b = (_Span(None, x, x) if facts.is_int(x) else _span(x) for x in terms)
             if a.base is None or b.base is None:
                 return _Span(a.base or b.base, a.first + b.first, a.last + b.last)
     return _Span(index)
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, int | torch.SymInt)
 
 
 def _is_one(value: Any) -> bool:
@@ -145,12 +141,12 @@ def _is_single(x: Any) -> bool:
 
 
 def _is_integral(x: Any) -> bool:
-    return _is_int(x) or getattr(facts.traced(x), "dtype", None) in (torch.int32, torch.int64)
+    return facts.is_int(x) or getattr(facts.traced(x), "dtype", None) in (torch.int32, torch.int64)
 
 
 def _is_proven(span: _Span, size: Any, wraps: bool, symbols: Symbols) -> bool:
     low, high = (0, 0) if span.base is None else _limits(span.base)
-    if not all(_is_int(value) and symbols.knows(value) for value in (low, high, size)):
+    if not all(facts.is_int(value) and symbols.knows(value) for value in (low, high, size)):
         return False
     low, high, size = map(symbols.expr, (low + span.first, high + span.last, size))
     margins = (low + size if wraps else low, size - 1 - high)
@@ -164,15 +160,15 @@ def _limits(index: fx.Node) -> tuple[Any, Any]:
     gives_positions = op in _SEARCHING and (node is index or index.args[1] == 1)
     if gives_positions and named.get("dim") is not None:
         return 0, (facts.traced(named["self"]).shape or (1,))[named["dim"]] - 1
-    if op is aten.remainder and _is_int(divisor := named["other"]):
+    if op is aten.remainder and facts.is_int(divisor := named["other"]):
         return (0, divisor - 1) if statically_known_true(divisor >= 0) else (None, None)
     if op is aten.clamp:
         return named["min"], named["max"]
     return None, None
 
 
-def _first_chance(graph: fx.Graph, arguments: tuple[Any, ...]) -> fx.Node:
-    """The first call before which a check of these arguments can stand, behind earlier checks."""
+def _earliest_position(graph: fx.Graph, arguments: tuple[Any, ...]) -> fx.Node:
+    """The node to insert a check before: the first call after its operands and earlier checks."""
     missing = {x for x in arguments if isinstance(x, fx.Node)}
     for node in graph.nodes:
         if not missing and node.op == "call_function" and node.target is not check_index:

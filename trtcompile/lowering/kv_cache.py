@@ -1,4 +1,4 @@
-"""Spares a KV cache its copies: an engine writes it in place, and attention reads it as it lies."""
+"""Removes copies of a KV cache: an engine writes it in place, and attention reads it directly."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtcompile.artifact.ops import rotate_rows, update_cache, update_rows
 from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.kinds import aten, is_write_back
+from trtcompile.profiles.symbols import is_alike, shape_exprs
 
 #: A cache is [batch, heads, slots, head size].
 _SLOT_AXIS = 2
@@ -29,7 +30,7 @@ def update_caches_in_place(graph: fx.Graph, keep: kinds.Predicate) -> None:
         else:
             new, offsets = _assigned(named["src"]), _slice_offsets(named)
         # Nothing else may read the old contents, which would race with the write.
-        readers = set(cache.users) - {write, write_back} - _only_shapes(named.get("src"), new)
+        readers = set(cache.users) - {write, write_back} - _unread_slice(named.get("src"), new)
         if offsets is None or readers or new is cache:
             continue
         fixed = sum(offset for offset in offsets if not isinstance(offset, fx.Node))
@@ -58,12 +59,12 @@ def rotate_masks_instead(graph: fx.Graph, keep: kinds.Predicate) -> None:
         key, value, mask = named["key"], named["value"], named["attn_mask"]
         if keep(node) or named["is_causal"] or not key.target is value.target is rotate_rows:
             continue
-        shifts, shape = key.args[1], key.meta["val"].shape
+        shifts, shape = key.args[1], shape_exprs(key.meta["val"])
         if not key.args[1:] == value.args[1:] == (shifts, _SLOT_AXIS) or len(shape) != 4:
             continue
         if mask is not None:
-            sizes = mask.meta["val"].shape
-            if len(sizes) != 4 or str((sizes[0], sizes[3])) != str((shape[0], shape[_SLOT_AXIS])):
+            sizes = shape_exprs(mask.meta["val"])
+            if len(sizes) != 4 or (sizes[0], sizes[3]) != (shape[0], shape[_SLOT_AXIS]):
                 continue
             if (mask, shifts) not in rotated:
                 back = editing.insert_call(node, aten.neg.default, shifts)
@@ -130,13 +131,11 @@ def _is_single(offset: Any) -> bool:
 def _assigned(source: fx.Node) -> Any:
     """Slice assignment is traced as a copy into the old slice, which lends only its shape."""
     if source.target is aten.copy.default and len(source.users) == 1:
-        old, new = facts.traced(source.args[:2])
-        if (old.dtype, str(old.shape)) == (new.dtype, str(new.shape)):
-            return source.args[1]
+        return source.args[1] if is_alike(*facts.traced(source.args[:2])) else source
     return source
 
 
-def _only_shapes(source: Any, new: fx.Node) -> set[fx.Node]:
-    """The old slice, if `_assigned` has made it needless."""
+def _unread_slice(source: Any, new: fx.Node) -> set[fx.Node]:
+    """The cache's old slice, if nothing reads it once `_assigned` has bypassed the copy."""
     old = source.args[0] if source not in (None, new) else None
     return {old} if old is not None and old is not new and len(old.users) == 1 else set()

@@ -1,4 +1,4 @@
-"""Lowers the precision of a float32 graph's heavy ops."""
+"""Lowers the precision of a float32 graph's matmuls, convolutions and attention."""
 
 import math
 from typing import Any

@@ -9,6 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.kinds import aten
+from trtcompile.profiles.symbols import shape_exprs
 from trtcompile.torch_internals import is_erased
 
 Rewrite = Callable[[fx.Node], fx.Node | None]
@@ -20,14 +21,10 @@ def rewrite(graph: fx.Graph, keep: kinds.Predicate) -> None:
     """Applies each rewrite, except around the nodes that `keep` reserves for PyTorch."""
     for node in facts.calls(graph):
         rule = _REWRITES.get(node.target)
-        if (
-            rule
-            and not is_erased(node)
-            and not any(map(keep, (node, *node.all_input_nodes)))
-            and (new := rule(node))
-        ):
-            node.replace_all_uses_with(new)
-            graph.erase_node(node)
+        if not rule or is_erased(node) or kinds.involves(node, keep):
+            continue
+        if new := rule(node):
+            editing.replace(node, new)
     editing.remove_dead(graph)
 
 
@@ -53,10 +50,12 @@ def fold_batch_norm(node: fx.Node) -> fx.Node | None:
     variable = any(x is not None and facts.constant(x) is None for x in operands)
     if norm["training"] or variable or len(producer.users) > 1 or not batched:
         return None
-    values: Any = [None if x is None else facts.constant[x].float() for x in operands]
+    dtype = producer.meta["val"].dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    values: Any = [None if x is None else facts.constant[x].to(wide) for x in operands]
     values.insert(4, norm["eps"])
     folded = fuse_conv_bn_weights(*values)
-    weight, bias = (x.detach().to(producer.meta["val"].dtype) for x in folded)
+    weight, bias = (x.detach().to(dtype) for x in folded)
     if not torch.isfinite(weight).all() or not torch.isfinite(bias).all():
         return None
     weights = [editing.insert_constant(producer, x) for x in (weight, bias)]
@@ -71,14 +70,14 @@ def simplify_attention(node: fx.Node) -> fx.Node | None:
     query, key, value, mask, dropout, is_causal, scale, grouped = named.values()
     shared = _unrepeated(key), _unrepeated(value)
     if shared[0] and shared[1] and _shape(shared[0])[1] == _shape(shared[1])[1]:
-        heads = {tuple(_shape(x)[-3:-2]) for x in (query, key, value)}
+        heads = {_shape(x)[-3:-2] for x in (query, key, value)}
         # Grouped-query attention does not broadcast, as a single query head would need.
         if grouped or len(heads) == 1:
             key, value, grouped = *shared, True
     if _always_holds(mask) and not is_causal:
         mask = None
     elif (known := _constant_mask(mask)) is not None and not is_causal:
-        spans_both = list(map(str, known.shape[-2:])) == [_shape(query)[-2], _shape(key)[-2]]
+        spans_both = shape_exprs(known)[-2:] == (_shape(query)[-2], _shape(key)[-2])
         if known.all() or (spans_both and known.equal(torch.ones_like(known).tril())):
             mask, is_causal = None, not known.all()
     if key is named["key"] and mask is named["attn_mask"]:
@@ -99,8 +98,8 @@ def _always_holds(mask: Any) -> bool:
 def _rearranged(node: Any) -> Any:
     """The node whose values this one repeats in another shape."""
     target = getattr(node, "target", None)
-    is_idle = target is aten.add.Tensor and _is_zero(node.args[1])
-    if is_idle or target in (aten.expand.default, aten.unsqueeze.default):
+    adds_zero = target is aten.add.Tensor and _is_zero(node.args[1])
+    if adds_zero or target in (aten.expand.default, aten.unsqueeze.default):
         return _rearranged(node.args[0])
     return node
 
@@ -119,11 +118,8 @@ def _unrepeated(heads: fx.Node) -> fx.Node | None:
     """What `heads` repeats along axis 1, by `repeat_interleave` or by way of `expand`."""
     source: Any = heads.args[0] if heads.args else None
     if heads.target is aten.repeat_interleave.self_int:
-        return (
-            source
-            if facts.arguments(heads)["dim"] in (1, -3) and len(_shape(source)) == 4
-            else None
-        )
+        is_along_heads = facts.arguments(heads)["dim"] in (1, -3) and len(_shape(source)) == 4
+        return source if is_along_heads else None
     if heads.target not in (aten.reshape.default, aten.view.default, aten._unsafe_view.default):
         return None
     expanded: Any = _skip_no_ops(source)
@@ -145,6 +141,5 @@ def _skip_no_ops(node: Any) -> Any:
     return node
 
 
-def _shape(node: fx.Node) -> list[str]:
-    """As text, which compares without adding guards."""
-    return [str(size) for size in node.meta["val"].shape]
+def _shape(node: fx.Node) -> tuple[Any, ...]:
+    return shape_exprs(node.meta["val"])

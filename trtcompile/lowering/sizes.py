@@ -1,6 +1,7 @@
 """Replaces the nodes that compute sizes by their symbolic values.
 
-Sizes then tie no op to another. Each engine and the PyTorch part recompute the ones they need.
+Ops then have no edges between them just for a size. Each engine and the PyTorch part recompute
+the sizes that they need.
 """
 
 import operator

@@ -14,7 +14,8 @@ from trtcompile.graph import editing, facts, kinds
 from trtcompile.graph.tracing import Recorder
 from trtcompile.lowering.folding import fold_constants
 from trtcompile.lowering.functional import make_functional
-from trtcompile.profiles.symbols import Symbols, excludes_only_0_or_1
+from trtcompile.profiles.expressions import excludes_only_0_or_1
+from trtcompile.profiles.symbols import Symbols
 from trtcompile.torch_internals import (
     TorchDispatchMode,
     answering_guards,
@@ -77,7 +78,8 @@ class _Listener(TorchDispatchMode):
 
 def _trace(node: fx.Node, decomposition: Callable[..., Any], symbols: Symbols) -> fx.Graph:
     mode = editing.fake_mode(node)
-    recorder = Recorder(graph := fx.Graph(), node)
+    graph = fx.Graph()
+    recorder = Recorder(graph, node)
     with mode, enable_python_dispatcher(), torch.no_grad(), _no_new_guards(mode.shape_env, symbols):
         operands = {source: _declare(graph, recorder, source) for source in node.all_input_nodes}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.get)

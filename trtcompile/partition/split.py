@@ -76,20 +76,20 @@ def split(
     `excluded` holds the names of nodes that are to stay in PyTorch, with the reasons.
 
     Write-backs, index checks, casts of types that no engine takes, and views that the caller must
-    see as views are PyTorch's by nature, so they have no reason and have not fallen back.
+    see as views always run in PyTorch. They do not count as fallbacks, and have no reason.
     """
-    by_nature = {n for n in facts.calls(graph) if is_write_back(n) or n.target is check_index}
-    by_nature.update(aliasing.returned_views(graph), filter(facts.at_boundary, graph.nodes))
+    always_in_torch = {n for n in facts.calls(graph) if is_write_back(n) or n.target is check_index}
+    always_in_torch.update(aliasing.returned_views(graph), filter(facts.at_boundary, graph.nodes))
     reasons = dict.fromkeys(_stride_setters(graph), "as_strided reads its strides")
     for node in Stage(facts.calls(graph), in_engine=True).ops:
-        if node in by_nature or node in reasons:
+        if node in always_in_torch or node in reasons:
             continue
         if reason := excluded.get(node.name) or support.examine(node):
             reasons[node] = reason
     falls_back = any(node.name not in excluded for node in reasons)
     least = min_block_size or (_DEFAULT_MIN_BLOCK_SIZE if falls_back else 1)
     while True:
-        stages = _schedule(graph, by_nature | reasons.keys(), support.expansions)
+        stages = _schedule(graph, always_in_torch | reasons.keys(), support.expansions)
         small = [stage for stage in stages if stage.in_engine and len(stage.ops) < least]
         if not small:
             return stages, reasons

@@ -16,10 +16,7 @@ from trtcompile.network.network import Network
 from trtcompile.network.recorder import MAX_RANK
 from trtcompile.partition.decompose import core_ops, expansions
 from trtcompile.profiles.symbols import Symbols
-from trtcompile.target.library import (
-    DTYPES,
-    checked,
-)
+from trtcompile.target.library import DTYPES, checked
 from trtcompile.torch_internals import HigherOrderOperator, OpOverload
 
 log = logging.getLogger(__name__)
@@ -35,7 +32,7 @@ def is_listed(node: fx.Node, ops: Collection[str]) -> bool:
 
 
 class Support:
-    """Converters are their own test of support, so no second list of conditions can drift."""
+    """Tries each node's converter, and then its decompositions. It caches the verdicts."""
 
     def __init__(
         self,

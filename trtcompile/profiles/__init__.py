@@ -1,1 +1,1 @@
-"""Shape regimes: declaring them, propagating them and choosing among them."""
+"""Optimization profiles: declaring them, deriving ranges from them, and selecting one."""

@@ -1,12 +1,13 @@
 """`Buckets`: the sizes that an input's axes are padded to, and what fills the padding."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from trtcompile.errors import ProfileError
+from trtcompile.profiles.axes import is_integer, parse_by_axis
 
 
 class Buckets(NamedTuple):
@@ -19,27 +20,18 @@ def parse_buckets(
     given: Any, pad_value: Any, dtype: torch.dtype, limits: Sequence[tuple[int, int]]
 ) -> Buckets | None:
     """`limits` holds each axis's least and greatest size over all profiles."""
-    if given is None or given == {}:
+    axes = {
+        axis: _parse_sizes(sizes, f"Input buckets, axis {axis}", *limits[axis])
+        for axis, sizes in parse_by_axis(given, "buckets", len(limits)).items()
+    }
+    if not axes:
         return None
-    if not isinstance(given, Mapping):
-        raise ProfileError(
-            f"Input buckets must map axes to sizes, as in {{1: [64, 128]}}, not {given!r}."
-        )
-    axes: dict[int, tuple[int, ...]] = {}
-    for named, sizes in given.items():
-        if not _is_integer(named) or not -len(limits) <= named < len(limits):
-            raise ProfileError(
-                f"Input buckets name the axis {named!r}, but the input has rank {len(limits)}."
-            )
-        if (axis := operator.index(named) % len(limits)) in axes:
-            raise ProfileError(f"Input buckets name axis {axis} twice.")
-        axes[axis] = _parse_sizes(sizes, f"Input buckets, axis {axis}", *limits[axis])
     return Buckets(tuple(sorted(axes.items())), _parse_pad_value(pad_value, dtype))
 
 
 def _parse_sizes(given: Any, where: str, least: int, greatest: int) -> tuple[int, ...]:
     listed = list(given) if isinstance(given, Iterable) else [given]
-    if not listed or not all(map(_is_integer, listed)):
+    if not listed or not all(map(is_integer, listed)):
         raise ProfileError(f"{where}: expected a list of integers, not {given!r}.")
     sizes = tuple(sorted(set(map(operator.index, listed))))
     if least == greatest:
@@ -68,11 +60,3 @@ def _parse_pad_value(given: Any, dtype: torch.dtype) -> bool | int | float:
     if isinstance(held, float) or held == wanted:
         return held
     raise ProfileError(f"Input pad_value must be a number that {dtype} can hold, not {given!r}.")
-
-
-def _is_integer(value: Any) -> bool:
-    try:
-        operator.index(value)
-    except TypeError:
-        return False
-    return not isinstance(value, bool)

@@ -17,7 +17,7 @@ from trtcompile.torch_internals import ValueRanges, bound_sympy
 
 #: Up to this many combinations of sizes are tried one by one where intervals are too coarse.
 _GRID_LIMIT = 4096
-#: A sample has every corner of up to this many symbols.
+#: With up to this many symbols, a sample has every combination of their min, opt and max.
 _MAX_CORNERED = 6
 
 
@@ -91,8 +91,9 @@ class Domain:
                 narrowed.values[symbol] = tuple(sorted({point[symbol] for point in points}))
             else:
                 narrowed.values[symbol] = narrowed.trimmed(symbol)
-        says_no_more = len(relation.free_symbols) == 1 and self.is_small(symbols)
-        return replace(narrowed, relations=self.relations) if says_no_more else narrowed
+        # The values of a lone symbol now express the relation in full.
+        is_redundant = len(relation.free_symbols) == 1 and self.is_small(symbols)
+        return replace(narrowed, relations=self.relations) if is_redundant else narrowed
 
     def distance(self, point: Point) -> int:
         """From the point to tune for."""

@@ -60,6 +60,7 @@ def excludes_only_0_or_1(guard: sympy.Basic) -> bool:
 
 
 def wraps(expr: sympy.Basic) -> bool:
+    """Whether it takes a remainder."""
     return any(_OPERATIONS.get(type(e).__name__) == "mod" for e in sympy.preorder_traversal(expr))
 
 

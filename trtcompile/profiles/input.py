@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trtcompile.errors import ProfileError
+from trtcompile.profiles.axes import is_integer, parse_by_axis
 from trtcompile.profiles.buckets import parse_buckets
 
 Shape = tuple[int, ...]
@@ -75,8 +76,8 @@ class Input:
         by_axis = zip(*self.ranges, strict=True)
         limits = [(min(r.min for r in axis), max(r.max for r in axis)) for axis in by_axis]
         self.buckets = parse_buckets(buckets, pad_value, dtype, limits)
-        self.multiple_of: dict[int, int] = _by_axis(multiple_of, "multiple_of", len(limits))
-        self.shared_dims: dict[int, str] = _by_axis(shared_dims, "shared_dims", len(limits))
+        self.multiple_of: dict[int, int] = parse_by_axis(multiple_of, "multiple_of", len(limits))
+        self.shared_dims: dict[int, str] = parse_by_axis(shared_dims, "shared_dims", len(limits))
         for axis, step in self.multiple_of.items():
             self.multiple_of[axis] = self._checked_step(axis, step)
         for axis, label in self.shared_dims.items():
@@ -132,7 +133,7 @@ class Input:
 
     def _checked_step(self, axis: int, step: Any) -> int:
         where = f"Input multiple_of, axis {axis}"
-        if not _is_integer(step) or step < 1:
+        if not is_integer(step) or step < 1:
             raise ProfileError(f"{where}: a step is an integer of 1 or more, not {step!r}.")
         step = operator.index(step)
         buckets = dict(self.buckets.axes).get(axis, ()) if self.buckets else ()
@@ -151,26 +152,6 @@ def profile_label(names: Sequence[str | None] | Mapping[int, str | None], index:
 
 def _as_dict(axes: ShapeRange) -> dict[str, Any]:
     return {key: tuple(axis[i] for axis in axes) for i, key in enumerate(_RANGE_KEYS)}
-
-
-def _is_integer(value: Any) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, bool)
-
-
-def _by_axis(given: Any, option: str, rank: int) -> dict[int, Any]:
-    """The mapping, with its negative axes counted from the front."""
-    if not isinstance(given, Mapping | None):
-        raise ProfileError(f"Input {option} must be a dict with axes as its keys, not {given!r}.")
-    by_axis = {}
-    for named, value in (given or {}).items():
-        if not _is_integer(named) or not -rank <= named < rank:
-            raise ProfileError(
-                f"Input {option} names the axis {named!r}, but the input has rank {rank}."
-            )
-        if (axis := operator.index(named) % rank) in by_axis:
-            raise ProfileError(f"Input {option} names axis {axis} twice.")
-        by_axis[axis] = value
-    return by_axis
 
 
 def _parse_profiles(profiles: Any) -> tuple[tuple[str | None, ...], tuple[ShapeRange, ...]]:
@@ -221,7 +202,7 @@ def _parse_shape(shape: Any, where: str) -> Shape:
     if not isinstance(shape, list | tuple):
         raise ProfileError(f"{where} must be a tuple of sizes, not {shape!r}.")
     for axis, size in enumerate(shape):
-        if not _is_integer(size) or not 0 <= size < 2**63:
+        if not is_integer(size) or not 0 <= size < 2**63:
             raise ProfileError(
                 f"{where}, axis {axis}: a size is an integer of 0 or more, not {size!r}. "
                 "For a dynamic axis give min_shape, opt_shape and max_shape."

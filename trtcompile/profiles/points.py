@@ -66,6 +66,7 @@ def _check_tie(where: str, size: sympy.Expr, given: list[int] | None, ladder: La
 
 
 def followed(point: Point, followers: Mapping[sympy.Symbol, sympy.Symbol]) -> Point:
+    """With each key of `followers`, such as a mask's length, set to the size that it maps to."""
     return point | {symbol: point[leader] for symbol, leader in followers.items()}
 
 

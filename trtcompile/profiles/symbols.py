@@ -15,7 +15,6 @@ from trtcompile.profiles.domain import Domain, at_least
 from trtcompile.profiles.expressions import Point as Point
 from trtcompile.profiles.expressions import as_text, to_formula, wraps
 from trtcompile.profiles.expressions import evaluate as evaluate
-from trtcompile.profiles.expressions import excludes_only_0_or_1 as excludes_only_0_or_1
 from trtcompile.profiles.expressions import operation as operation
 from trtcompile.profiles.input import Range, Shape, profile_label
 from trtcompile.profiles.table import Condition, InputSpec, ProfileTable, is_static
@@ -46,18 +45,21 @@ class Symbols:
         self.profiles = tuple(range(len(table.names)) if profiles is None else profiles)
         self.domains = tuple(Domain({}, {}) for _ in table.names)
         self._inputs = table.inputs
+        #: Our expression for each of the tracer's symbols, and for each axis by its name.
         self._ours: dict[sympy.Symbol, sympy.Expr] = {}
         self._by_name: dict[str, sympy.Expr] = {}
+        #: For messages, the axis that each of the tracer's symbols is read from.
         self._labels: dict[sympy.Symbol, sympy.Symbol] = {}
+        #: How a call's shapes give each of our symbols.
         self._sources: dict[sympy.Symbol, formula.Formula] = {}
-        self._known: dict[sympy.Expr, tuple[Range, ...]] = {}
+        self._range_cache: dict[sympy.Expr, tuple[Range, ...]] = {}
         self._equal: dict[str, list[str]] = collections.defaultdict(list)
         for relation in equal:
             if isinstance(relation, sympy.Eq) and all(side.is_Symbol for side in relation.args):
                 for a, b in (relation.args, relation.args[::-1]):
                     self._equal[str(a)].append(str(b))
         axes = {
-            (i, axis): _to_sympy(size)
+            (i, axis): to_sympy(size)
             for i, shape in enumerate(traced)
             for axis, size in enumerate(shape)
         }
@@ -96,14 +98,14 @@ class Symbols:
             names=tuple(self.names[p] for p in parts),
             profiles=tuple(self.profiles[p] for p in parts),
             domains=tuple(parts.values()),
-            _known={},
+            _range_cache={},
         )
         return narrowed
 
     def knows(self, value: Any) -> bool:
         """Whether a traced size follows from the inputs' shapes, and not from tensor data."""
         symbolic = isinstance(value, (*SYMBOLIC, sympy.Basic))
-        return not symbolic or _to_sympy(value).free_symbols <= self._ours.keys()
+        return not symbolic or to_sympy(value).free_symbols <= self._ours.keys()
 
     def is_int(self, index: int) -> bool:
         """Whether this input of the model is a Python int."""
@@ -111,7 +113,7 @@ class Symbols:
 
     def expr(self, value: Any) -> sympy.Expr:
         """A traced size or condition in terms of our symbols."""
-        traced = _to_sympy(value)
+        traced = to_sympy(value)
         if not traced.free_symbols <= self._ours.keys():
             raise Unsupported("a size depends on tensor data")
         return sympy.sympify(traced.xreplace(self._ours))
@@ -127,9 +129,9 @@ class Symbols:
 
     def range(self, expr: sympy.Expr) -> tuple[Range, ...]:
         """For each profile, a range that holds every value that the integer `expr` takes in it."""
-        if expr not in self._known:
-            self._known[expr] = tuple(_range(expr, domain) for domain in self.domains)
-        return self._known[expr]
+        if expr not in self._range_cache:
+            self._range_cache[expr] = tuple(_range(expr, domain) for domain in self.domains)
+        return self._range_cache[expr]
 
     def decide(self, relation: sympy.Basic) -> bool | None:
         """The truth of `relation` if it is provably the same at every size, else None."""
@@ -210,14 +212,15 @@ class Symbols:
         """Checks an axis against the size that the model gives it."""
         size = self._shapes[index][axis]
         pairs = zip(self._declared(index, axis), self.range(size), strict=True)
-        for profile, (declared, needed) in enumerate(() if defines else pairs):
+        for profile, (declared, needed) in enumerate(pairs):
             within = needed.min <= declared.min and declared.max <= needed.max
-            if not within or (size.is_Symbol and declared != needed):
+            if not defines and (not within or (size.is_Symbol and declared != needed)):
                 claim = f"ties it to {size}, which has {_triple(needed)}"
                 raise self._disagreement(
                     index, axis, profile, f"fixes it at {size}" if size.is_number else claim
                 )
-        if is_static(self._declared(index, axis)) if size.is_number else defines and size.is_Symbol:
+        is_fixed = size.is_number and is_static(self._declared(index, axis))
+        if is_fixed or (defines and size.is_Symbol):
             return None
         holds = ("eq", ("size", index, axis), self.formula(size))
         return Condition(holds, f"{_axis_name(self._inputs[index], axis)} == {size}")
@@ -254,8 +257,18 @@ def _range(expr: sympy.Expr, domain: Domain) -> Range:
     return Range(int(bounds.lower), best, int(bounds.upper))
 
 
-def _to_sympy(value: Any) -> sympy.Expr:
+def to_sympy(value: Any) -> sympy.Expr:
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def shape_exprs(x: torch.Tensor) -> tuple[sympy.Expr, ...]:
+    """A fake tensor's shape, in a form that can be compared without adding a guard."""
+    return tuple(map(to_sympy, x.shape))
+
+
+def is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors certainly have one type and shape. It adds no guard."""
+    return a.dtype == b.dtype and shape_exprs(a) == shape_exprs(b)
 
 
 def _axis_name(spec: InputSpec, axis: int) -> str:

@@ -167,9 +167,10 @@ class ProfileTable:
             for i, axis in axes:
                 spec = self.inputs[i]
                 allowed = spec.ranges[profile][axis]
-                words = [repr(spec.name)] * (len(blamed) > 1) + [f"axis {axis}"] * bool(spec.dtype)
-                words += ["must be"] + ["in"] * (allowed.min < allowed.max) + [str(allowed)]
-                needs.append(" ".join(words))
+                name = f"{spec.name!r} " if len(blamed) > 1 else ""
+                where = f"axis {axis} " if spec.dtype else ""
+                sizes = f"in {allowed}" if allowed.min < allowed.max else allowed
+                needs.append(f"{name}{where}must be {sizes}")
             rows.append(
                 f"  {profile} {self.names[profile] or '':{width}}  {', '.join(needs) or 'fits'}"
             )

@@ -31,7 +31,9 @@ class Build:
     ) -> None:
         self.by_profile = ranges.by_profile(values)
         distinct: list[SizeRanges] = []  # a static graph, for one, narrows all profiles to the same
-        distinct += (sizes for sizes in self.by_profile.values() if sizes not in distinct)
+        for sizes in self.by_profile.values():
+            if sizes not in distinct:
+                distinct.append(sizes)
         #: The module's profile for each declared one that can reach this graph.
         self.profiles = {
             declared: distinct.index(sizes) for declared, sizes in self.by_profile.items()
@@ -54,7 +56,7 @@ class Build:
             calibration_calls=[self._operands(values)],
         )
         if self.module.profile_table.has_buckets and not options.dryrun:
-            self.module.warmup()  # which nobody else can call
+            self.module.warmup()  # the user has no handle on this module to do so
         program = self.module.variants[-1].program
         #: The weights that the graph turned out to write to.
         self.state = {i for i in weights if capture.arguments[i].name in program.state}

@@ -13,6 +13,7 @@ from trtcompile.artifact.layouts import Layout, order_of
 from trtcompile.frontend.dynamo.floats import absorb_float
 from trtcompile.profiles.buckets import Buckets
 from trtcompile.profiles.input import Range
+from trtcompile.profiles.symbols import shape_exprs
 from trtcompile.profiles.table import InputSpec
 from trtcompile.torch_internals import (
     InstructionTranslator,
@@ -50,7 +51,7 @@ class Capture:
         """`declared` holds the declared inputs, by the id of the tensor that this call passes."""
         self.original = module
         self._graph = copy.deepcopy(module.graph)
-        #: Those that the graph needs, by position. A size that a tensor tells is not among them.
+        #: Those that the graph needs, by position. Sizes that are in a tensor's shape are left out.
         self.arguments: dict[int, Argument] = {}
         #: The positions of parameters and buffers that the graph only reads, and of Python floats.
         self.weights: list[int] = []
@@ -85,11 +86,11 @@ class Capture:
         tensors = [values[i] for i in self.arguments if i not in (*self.sizes, *self.floats)]
         devices = {x.device for x in tensors} or {x.device for x in results(module)}
         self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
-        #: Export traces contiguous inputs, so it must be told what others make of the outputs.
+        #: The outputs' layouts for inputs that are not contiguous, which export would not see.
         self.layouts = [] if all(x.is_contiguous() for x in tensors) else _layouts(module)
-        #: Why no engine can stand in for the graph, if none can.
         quantized = {id(values[i]) for i in self.weights if is_quantized_wrapper(values[i])}
         tensors = [x for x in tensors if id(x) not in quantized]
+        #: Why no engine can stand in for the graph, if none can.
         self.why_unsupported = _why_unsupported(tensors, self.device)
 
     def module(self, inputs: Sequence[int], weights: Mapping[int, torch.Tensor]) -> nn.Module:
@@ -127,14 +128,14 @@ class Capture:
             if node.users:
                 self.arguments[index] = Argument(node.name, None, (size,))
         elif node.users and isinstance(fake, torch.Tensor):
-            shape = tuple(map(_expr, fake.shape))
+            shape = shape_exprs(fake)
             dtype = torch.float32 if index in self.floats else fake.dtype
             self.arguments[index] = Argument(node.name, dtype, shape)
             for axis, size in enumerate(shape):
                 self._note(size, value, axis, declared)
             if (spec := declared.get(id(value))) and spec.buckets:
                 self._pad_values[index] = spec.buckets.pad_value
-            # A buffer made under inference_mode is likely a cache, and its changes leave no trace.
+            # A buffer made under inference_mode is likely a cache, and has no version counter.
             is_buffer = is_buffer_source(source) and not value.is_inference()
             is_weight = (is_buffer or isinstance(value, nn.Parameter)) and id(value) not in declared
             if is_weight and not is_written(fake) and all(size.is_number for size in shape):
@@ -212,10 +213,6 @@ def _layouts(module: fx.GraphModule) -> list[Layout]:
 def is_written(fake: Any) -> bool:
     """Whether the trace wrote to this input. Batch norm's writes to its statistics do not show."""
     return torch.is_tensor(fake) and not fake.is_inference() and version_of(fake) > 0
-
-
-def _expr(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 def _resolve(source: Any) -> Any:

@@ -43,7 +43,7 @@ class Ranges:
             old = self._grown.get(size)
             if size in declared or (old and old.min <= now <= old.max):
                 continue
-            room = max(_FIRST_LIMIT, 1 << (2 * abs(now) - 1).bit_length())
+            room = max(_FIRST_LIMIT, 1 << (2 * abs(now) - 1).bit_length())  # a power of two
             low, high = (-room, 0) if now < 0 else (0, max(now, self._marked.get(size, room)))
             low, high = (min(low, old.min), max(high, old.max)) if old else (low, high)
             allowed = self._allowed[size]

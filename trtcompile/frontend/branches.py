@@ -34,7 +34,7 @@ from trtcompile.trials.verify import Eager
 MAX_SPLITS = 8
 
 
-class Piece(NamedTuple):
+class Branch(NamedTuple):
     """A trace, and the calls for which it stands for the model."""
 
     graph: fx.Graph
@@ -46,6 +46,8 @@ class Piece(NamedTuple):
 
 
 class _Task(NamedTuple):
+    """Calls that no trace serves yet."""
+
     region: Region
     reason: str = ""
     #: Shapes in the region at which the model is known to run.
@@ -54,6 +56,8 @@ class _Task(NamedTuple):
 
 @dataclass
 class Tracer:
+    """Traces a region, narrows it to where the trace holds, and queues the rest for new traces."""
+
     model: nn.Module | ExportedProgram
     declaration: Declaration
     table: ProfileTable
@@ -62,49 +66,51 @@ class Tracer:
     eager: Eager | None
     #: Whether every branch in the profiles must be served. If not, calls are only checked.
     strict: bool
-    #: By profile, why some of it was given up.
+    #: By profile, the error to raise if no trace ends up serving it.
     _losses: dict[int, ProfileError] = field(default_factory=dict)
 
-    def pieces(self, whole: Region) -> list[Piece]:
-        found: list[Piece] = []
+    def branches(self, whole: Region) -> list[Branch]:
+        """Traces that together serve the region, each for the sizes that the others exclude."""
+        found: list[Branch] = []
         tasks, budget = collections.deque([_Task(whole)]), len(whole.profiles) + MAX_SPLITS
         while tasks:
-            piece, rest = self._attempt(task := tasks.popleft())
-            found += [piece] if piece else []
+            branch, rest = self._attempt(task := tasks.popleft())
+            if branch:
+                found.append(branch)
             tasks += rest
             if len(found) + len(tasks) > budget:
                 raise _too_many_traces((rest or [task])[-1].reason)
-        served = {profile for piece in found for profile in piece.region.profiles}
+        served = {profile for branch in found for profile in branch.region.profiles}
         if (lost := set(whole.profiles) - served) and (self.strict or not found):
             label = profile_label(self.table.names, min(lost))
             raise self._losses.get(min(lost), ProfileError(f"No trace serves {label}."))
-        if any(piece.output != found[0].output for piece in found):
+        if any(branch.output != found[0].output for branch in found):
             raise ProfileError(
                 f"The model's results have another structure for some shapes. {found[-1].reason} "
                 "Compile a model for each kind of result."
             )
-        _share_state([piece.graph for piece in found])
+        _share_state([branch.graph for branch in found])
         return found
 
     @property
     def _may_split(self) -> bool:
         return self.strict and self.eager is not None
 
-    def _attempt(self, task: _Task) -> tuple[Piece | None, list[_Task]]:
-        """A piece of the task, if any of it can be served, and what is left for other traces."""
+    def _attempt(self, task: _Task) -> tuple[Branch | None, list[_Task]]:
+        """A trace for the task, if any of it can be served, and what is left for other traces."""
         region = task.region
         try:
-            piece, rest = self._piece(task, exact=False)
-            # Export prefers roomy sizes, which may lie on the other side of a branch.
-            is_settled = piece or not (rest or task.example)
-            return (piece, rest) if is_settled else self._piece(task, exact=True)
+            branch, rest = self._branch(task, exact=False)
+            # Export prefers larger example sizes, which may lie on the other side of a branch.
+            is_settled = branch or not (rest or task.example)
+            return (branch, rest) if is_settled else self._branch(task, exact=True)
         except (ProfileError, Untraceable):
             if not self._may_split or len(region.profiles) == 1:
                 raise
         reason = task.reason or "No one trace of the model serves all of the profiles."
         return None, [_Task(region.only(i), reason) for i in range(len(region.profiles))]
 
-    def _piece(self, task: _Task, exact: bool) -> tuple[Piece | None, list[_Task]]:
+    def _branch(self, task: _Task, exact: bool) -> tuple[Branch | None, list[_Task]]:
         region, rest = task.region, list[_Task]()
         trace = self._trace(task, exact)
         # Export leaves out the casts of an enclosing autocast; a second trace adds them.
@@ -114,7 +120,7 @@ class Tracer:
             region = region.restated()
             for limit in self._fixed_by(trace, graph, region, in_branch=task.example is not None):
                 axis, size = map(region.symbols.adopt, limit.relation.args)
-                # Export tried several sizes, so this is a loop. Spare tracing it again and again.
+                # Export fixed the axis at each size that it tried, so every size needs a trace.
                 choices = (domain.values.get(axis, ()) for domain in region.symbols.domains)
                 is_long = any(size in x and len(x) > 1 + MAX_SPLITS for x in choices)
                 if is_long and limit.is_branch and not exact:
@@ -124,14 +130,15 @@ class Tracer:
                 return None, rest
         region = region.restated(facts.input_shapes(graph))
         assumptions = self._assumptions(graph, region.symbols)
-        branched = region  # sizes at which this side fails may work on the other
+        branched = region  # narrowed by branches alone: sizes that fail here may work elsewhere
         ranges = [] if self.eager else declared_ranges(trace.program)
         for limit in assumptions.limits(ranges + guards(trace.program), trace.compared):
             if limit.place and limit.is_branch and self.strict and not self.eager:
                 fix = "Narrow the profile, or compile the nn.Module, which can be traced again."
                 raise assumptions.error(limit.place, limit.text, fix)
             tie = self._may_split and limit.is_branch and _mask_tie(graph, region.symbols, limit)
-            region = self._narrowed(region, branched, limit := tie or limit, rest, assumptions)
+            limit = tie or limit
+            region = self._narrowed(region, branched, limit, rest, assumptions)
             if limit.is_branch or tie:
                 branched = branched.assuming(limit.relation, limit.text)
             if not region.profiles:
@@ -139,7 +146,7 @@ class Tracer:
             assumptions.symbols = region.symbols
         for node, reason in assumptions.misshapen().items():
             facts.unknown_shape[node] = reason
-        return Piece(graph, region, trace.output, trace.changes, task.reason), rest
+        return Branch(graph, region, trace.output, trace.changes, task.reason), rest
 
     def _trace(self, task: _Task, exact: bool) -> Trace:
         if isinstance(self.model, ExportedProgram):
@@ -199,7 +206,7 @@ class Tracer:
 
 
 def _mask_tie(graph: fx.Graph, symbols: Symbols, limit: Limit) -> Limit | None:
-    """In place of a branch on how a mask's length compares with that of what it masks."""
+    """Requires a mask to be as long as what it masks, where other lengths need a new trace."""
     relation = symbols.adopt(limit.relation)
     followed = followers(graph, symbols, relation.free_symbols, ())
     if len(followed) != 1 or relation.xreplace(followed) is not sympy.true:
