@@ -1,7 +1,9 @@
 """Tuning keeps the fastest candidate that is right. A made-up clock says which is the fastest."""
 
+import math
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -14,7 +16,7 @@ import trtcompile
 from trtcompile import Input, TrtCompileWarning
 from trtcompile.converters.interpreter import translate
 from trtcompile.runtime import worker
-from trtcompile.trials.tuning import bench, candidates, search
+from trtcompile.trials.tuning import bench, building, candidates, search
 from trtcompile.trials.tuning.threads import side_by_side
 
 INPUTS = [ranged((1, (1, 1, 1), 8), (1, (2, 4, 16), 8))]
@@ -166,8 +168,35 @@ def test_a_task_that_runs_late_loses_its_worker_and_holds_up_no_other():
         with worker.borrowed() as process:
             process.call(time.sleep, 600)
 
-    late_result, result, error = side_by_side([late, lambda: 7, lambda: 1 / 0], DEVICE, 1)
+    tasks = [late, lambda: 7, lambda: 1 / 0]
+    late_result, result, error = side_by_side(tasks, 2, DEVICE, time.monotonic() + 1)
     assert (late_result, result, type(error)) == (None, 7, ZeroDivisionError)
+
+
+def test_the_engines_of_one_candidate_are_built_side_by_side(clock, monkeypatch):
+    both, rehearsed = threading.Barrier(2, timeout=60), building.rehearsed
+
+    def meeting(draft):
+        with worker.borrowed() as process, worker.WHILE_WAITING.get()(process):
+            both.wait()
+        return rehearsed(draft)
+
+    clock({"attention in": (0.5, 0.5)})
+    monkeypatch.setattr(search, "affordable_workers", lambda *_: 2)
+    monkeypatch.setattr(building, "rehearsed", meeting)
+    options = {"tune": True, "max_variant_bytes": 0, "tuning_budget": math.inf, "verify": True}
+    fast = check(Block(), *CALLS, inputs=INPUTS, engines=2, fallbacks=1, **options)
+    assert [x.plan_bytes for x in fast.report.engines] == [len(x.plan) for x in fast.engines]
+
+
+def test_a_default_that_cannot_be_timed_is_kept(clock, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    clock({})
+    monkeypatch.setattr(bench, "median_microseconds", full)
+    with pytest.warns(TrtCompileWarning, match="no room"):
+        assert not check(Block(), CALLS[0], tune=True).report.tunings
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from trtcompile.profiles.examples import zeros
 from trtcompile.profiles.symbols import Point
 from trtcompile.profiles.table import Shapes
 from trtcompile.runtime.engine import Engine
+from trtcompile.runtime.model_graphs import ModelGraphs
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.torch_internals import pytree
@@ -82,13 +83,17 @@ def median_microseconds(
     """Of a call and a synchronization, as a server's request has them."""
     finish = torch.get_device_module(device).synchronize
     times: list[float] = []
-    while len(times) < _FIRST_CALLS + _MIN_CALLS or sum(times[_FIRST_CALLS:]) < _MIN_SECONDS:
+    spent = 0.0
+    while len(times) < _FIRST_CALLS + _MIN_CALLS or spent < _MIN_SECONDS:
+        before = time.perf_counter()
         reset()
         finish(device)
         start = time.perf_counter()
         run()
         finish(device)
         times.append(time.perf_counter() - start)
+        if len(times) > _FIRST_CALLS:
+            spent += time.perf_counter() - before
     return statistics.median(times[_FIRST_CALLS:]) * 1e6
 
 
@@ -119,8 +124,17 @@ def _measure(module: CompiledModule, artifact: Artifact, case: _Case, pin: int) 
 
     reset()
     runner.run_watched((*inputs, *(state[name] for name in artifact.program.state)), pin, note)
-    in_engines = median_microseconds(lambda: [x() for x in calls], reset, artifact.device)
-    return Timing(total, min(in_engines / total, 1.0))
+
+    def engines_alone(_: object = ()) -> list[Any]:
+        for each in calls:
+            each()
+        return []
+
+    timed: Callable[[], Any] = engines_alone
+    if runner.graphs:  # as in the model, the engines must not pay for a launch each
+        graphs = ModelGraphs(runner.engines, artifact.device, 1)
+        timed = functools.partial(graphs.run, engines_alone, (), ())
+    return Timing(total, min(median_microseconds(timed, reset, artifact.device) / total, 1.0))
 
 
 def _copies(values: list[Any]) -> list[Any]:

@@ -1,7 +1,12 @@
-"""Builds a candidate: quickly, to be timed, or with every check, to be kept."""
+"""Builds candidates: quickly, to be timed, or with every check, to be kept."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
 
 from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.choices import Choices
@@ -16,29 +21,81 @@ from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import InputSpec
 from trtcompile.runtime.isolation import isolated
 from trtcompile.trials.tuning.candidates import Candidate
+from trtcompile.trials.tuning.threads import side_by_side
 
 
-def build(
-    job: Job, base: Choices, candidate: Candidate, engine_for: Callable[[Draft], EngineArtifact]
-) -> Artifact:
+class Outline(NamedTuple):
+    """A candidate that is compiled up to its networks. The artifact's engines have no plans."""
+
+    artifact: Artifact
+    drafts: list[Draft]
+
+
+def outline(job: Job, base: Choices, candidate: Candidate) -> Outline | Exception:
+    """It leaves the debug folder to the default build."""
+    job = dataclasses.replace(job, options=dataclasses.replace(job.options, debug_dir=None))
     if (profile := candidate.only_for) is not None:
         job = job.at(profile, job.optima[profile])
-    artifact = compile_graph(job, base | candidate.choices, engine_for)
+    drafts: list[Draft] = []
+
+    def postponed(draft: Draft) -> EngineArtifact:
+        drafts.append(draft)
+        return EngineArtifact(draft.spec, b"")
+
+    try:
+        artifact = compile_graph(job, base | candidate.choices, postponed)
+    except Exception as error:  # a converter's, or a lack of memory
+        return error
     if not candidate.uses_inductor:
-        return artifact
+        return Outline(artifact, drafts)
     if not artifact.program.capturable or artifact.program.state:
-        raise TrtCompileError("Inductor is given only ops that a CUDA graph can replay.")
+        return TrtCompileError("Inductor is given only ops that a CUDA graph can replay.")
     program = dataclasses.replace(artifact.program, uses_inductor=True)
     variant = dataclasses.replace(artifact.variants[0], program=program)
-    return dataclasses.replace(artifact, variants=(variant,))
+    return Outline(dataclasses.replace(artifact, variants=(variant,)), drafts)
+
+
+def built(
+    outlines: Iterable[Outline | Exception],
+    engine_for: Callable[[Draft], EngineArtifact],
+    width: int,
+    device: torch.device,
+    deadline: float = math.inf,
+) -> list[Artifact | BaseException | None]:
+    """None for each that is not ready in time. A candidate's many engines share the workers too."""
+    begun: list[Outline | Exception] = []
+
+    def tasks() -> Iterator[Callable[[], EngineArtifact]]:
+        for each in outlines:
+            begun.append(each)
+            if isinstance(each, Outline):
+                yield from (functools.partial(engine_for, draft) for draft in each.drafts)
+
+    engines = iter(side_by_side(tasks(), width, device, deadline))
+    return [
+        _filled(x.artifact, [next(engines) for _ in x.drafts]) if isinstance(x, Outline) else x
+        for x in begun
+    ]
+
+
+def _filled(
+    artifact: Artifact, found: list[EngineArtifact | BaseException | None]
+) -> Artifact | BaseException | None:
+    engines = [x for x in found if isinstance(x, EngineArtifact)]
+    if len(engines) < len(found):
+        return next((x for x in found if isinstance(x, BaseException)), None)
+    pairs = zip(artifact.report.engines, engines, strict=True)
+    summaries = tuple(dataclasses.replace(x, plan_bytes=len(y.plan)) for x, y in pairs)
+    report = dataclasses.replace(artifact.report, engines=summaries)
+    return dataclasses.replace(artifact.with_engines(engines), report=report)
 
 
 def rehearsed(draft: Draft) -> EngineArtifact:
     """It has run in a worker at each optimum, which compiled its kernels and crashed nothing."""
-    engine, job = draft.build(), draft.job
+    engine, job, host = draft.build(), draft.job, torch.device("cpu")
     with isolated(engine, job.device, job.options) as trial:
         for profile, point in job.optima.items():
-            trial.run(zeros(engine.spec.table, draft.shapes_at(point), job.device), profile)
+            trial.run(zeros(engine.spec.table, draft.shapes_at(point), host), profile)
         return dataclasses.replace(engine, kernels=trial.kernels())
 
 

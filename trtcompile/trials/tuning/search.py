@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import operator
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -15,7 +16,7 @@ from trtcompile.artifact.variants import Part, joined
 from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.passes import lower
-from trtcompile.errors import TrtCompileError, TrtCompileWarning
+from trtcompile.errors import TrtCompileWarning
 from trtcompile.graph import facts
 from trtcompile.runtime.bars import Bars, shown
 from trtcompile.runtime.kernels import affordable_workers
@@ -23,10 +24,10 @@ from trtcompile.trials.tuning import building, candidates
 from trtcompile.trials.tuning.bench import Bench, Timing
 from trtcompile.trials.tuning.candidates import Candidate
 from trtcompile.trials.tuning.results import Result, Results
-from trtcompile.trials.tuning.threads import side_by_side
 
 #: The shares of the budget by which the single changes, and then their combinations, must end.
-_SINGLE_SHARE, _COMBINED_SHARE = 0.5, 0.7
+#: The rest is mostly for Inductor, which compiles for one optimum after another.
+_SINGLE_SHARE, _COMBINED_SHARE = 1 / 3, 1 / 2
 
 
 def tuned(job: Job, default: Artifact, checked: Callable[[Draft], EngineArtifact]) -> Artifact:
@@ -40,7 +41,7 @@ def tuned(job: Job, default: Artifact, checked: Callable[[Draft], EngineArtifact
         return default
     while True:
         winners = results.winners(_max_variants(job))
-        artifacts = [x for winner in winners if (x := _kept(job, default, winner, checked))]
+        artifacts = _kept(job, default, winners, checked)
         if len(artifacts) == len(winners):
             break
     if is_complete:
@@ -76,7 +77,9 @@ class _Search:
             _warn("Tuning was interrupted, so this is the fastest build that it had found.")
             return False
         if not self._results.profiles:
-            _warn("The model takes no made-up input to time, so this is the default build.")
+            problems = self._results.all[0].timings.values()
+            cause = next(iter(problems), "it takes no made-up input")
+            _warn(f"The model cannot be timed ({cause}), so this is the default build.")
             return False
         if self._was_cut_short and len(self._results.all) == 1:
             _warn(
@@ -89,14 +92,16 @@ class _Search:
     def _search(self, bars: Bars) -> None:
         job, base, results = self._job, self._default.choices, self._results
         self._bench = Bench(job, lower(job, base))
-        results.all.append(Result(Candidate(), self._bench.measure(self._default, None)))
+        results.all.append(Result(Candidate(), self._measure(Candidate(), self._default)))
         if not (profiles := results.profiles):
             return
         self._try(candidates.single_changes(job, base), _SINGLE_SHARE, bars)
         goals = [profiles, *([profile] for profile in profiles if _max_variants(job))]
         combined = [x for goal in goals for x in _combinations(results.gains(goal))]
         self._try(combined, _COMBINED_SHARE, bars)
-        self._try([x for profile in profiles for x in self._for_one_shape(profile)], 1, bars)
+        # Each profile gets its first candidate before any gets its second.
+        by_rank = itertools.zip_longest(*map(self._for_one_shape, profiles))
+        self._try([x for rank in by_rank for x in rank if x], 1, bars)
 
     def _for_one_shape(self, profile: int) -> list[Candidate]:
         job, base = self._job, self._default.choices
@@ -107,9 +112,9 @@ class _Search:
         best = Candidate(best.description, best.choices)
         found = [] if is_static else [best | Candidate("built for this shape alone")]
         if not job.options.require_full_compilation and not self._default.state:
+            found.append(candidates.all_in_inductor(job.at(profile, job.optima[profile]), base))
             if best.choices.in_torch or self._default.report.fallbacks:
                 found.append(best | Candidate("the PyTorch ops in Inductor", uses_inductor=True))
-            found.append(candidates.all_in_inductor(job.at(profile, job.optima[profile]), base))
         return [dataclasses.replace(x, only_for=None if is_static else profile) for x in found]
 
     def _try(self, wanted: Sequence[Candidate], share: float, bars: Bars) -> None:
@@ -117,21 +122,23 @@ class _Search:
         job, results = self._job, self._results.all
         pending: list[Candidate] = []
         pending += (x for x in wanted if x not in (*pending, *(y.candidate for y in results)))
-        deadline = self._start + share * job.options.tuning_budget
-        width = affordable_workers(job.device, _weight_bytes(job))
+        budget, base = job.options.tuning_budget, self._default.choices
+        deadline, end, width = self._start + share * budget, self._start + budget, _width(job)
         bars.report("start", "Tuning", len(pending))
-        build = functools.partial(
-            building.build, job, self._default.choices, engine_for=building.rehearsed
-        )
+
+        def outlines(group: list[Candidate]) -> Iterator[building.Outline | Exception]:
+            for index, candidate in enumerate(group):
+                if time.monotonic() > (deadline if index or results[1:] else end):
+                    return
+                yield building.outline(job, base, candidate)
+
         for first in range(0, len(pending), width):
             group = pending[first : first + width]
             # Until one candidate has been timed, the later steps have no use for their shares.
-            limit = deadline if results[1:] else self._start + job.options.tuning_budget
-            tasks = [functools.partial(build, candidate) for candidate in group]
-            seconds = limit - time.monotonic()
-            built = side_by_side(tasks, job.device, seconds) if seconds > 0 else [None] * len(group)
+            limit = deadline if results[1:] else end
+            built = building.built(outlines(group), building.rehearsed, width, job.device, limit)
             for candidate in group:
-                artifact = built.pop(0)
+                artifact = built.pop(0) if built else None
                 is_late = candidate.uses_inductor and time.monotonic() > limit
                 if artifact is None or is_late:
                     self._was_cut_short = True
@@ -163,16 +170,24 @@ def _combinations(gains: Sequence[Result]) -> list[Candidate]:
 
 
 def _kept(
-    job: Job, default: Artifact, winner: Result, checked: Callable[[Draft], EngineArtifact]
-) -> Artifact | None:
-    """None if it fails a check, which also takes its timings away."""
-    if winner.candidate == Candidate():
-        return default
-    try:
-        return building.build(job, default.choices, winner.candidate, checked)
-    except TrtCompileError as error:
-        winner.timings.update(dict.fromkeys(winner.timings, _problem(error)))
-        return None
+    job: Job, default: Artifact, winners: list[Result], checked: Callable[[Draft], EngineArtifact]
+) -> list[Artifact]:
+    """Leaves out each that fails a check, which also takes its timings away."""
+    changed = [x for x in winners if x.candidate != Candidate()]
+    # All tracing ends before the first check begins, since both use dispatch modes.
+    outlines = [building.outline(job, default.choices, x.candidate) for x in changed]
+    built = building.built(outlines, checked, _width(job), job.device)
+    artifacts = [default] * (len(winners) - len(changed))
+    for winner, artifact in zip(changed, built, strict=True):
+        if isinstance(artifact, BaseException):
+            winner.timings.update(dict.fromkeys(winner.timings, _problem(artifact)))
+        elif artifact:
+            artifacts.append(artifact)
+    return artifacts
+
+
+def _width(job: Job) -> int:
+    return affordable_workers(job.device, _weight_bytes(job))
 
 
 def _max_variants(job: Job) -> int:

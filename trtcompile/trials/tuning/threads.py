@@ -1,13 +1,14 @@
-"""Runs compilations side by side, each with a worker process of its own.
+"""Builds and checks engines side by side, each with a worker process of its own.
 
-Tracing is not safe in several threads at once. So the threads take turns, and one gives up its turn
-only while it waits for its worker, which is where a build spends its time.
+Torch's dispatch modes are not safe in several threads at once. So the threads take turns, and one
+gives up its turn only while it waits for its worker, which is where a build spends its time.
 """
 
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -22,9 +23,12 @@ class _Stopped(Exception):
 
 
 def side_by_side(
-    tasks: Sequence[Callable[[], T]], device: torch.device, seconds: float
+    tasks: Iterable[Callable[[], T]], width: int, device: torch.device, deadline: float
 ) -> list[T | BaseException | None]:
-    """What each task returned or raised, or None if it did not end in time."""
+    """What each task returned or raised, or None if it did not end by that monotonic time.
+
+    `width` of them run at once, in order. The first ones start while `tasks` is still being read.
+    """
     turn, stopped = threading.Lock(), threading.Event()
     awaited: set[worker.Worker] = set()
 
@@ -49,10 +53,11 @@ def side_by_side(
                 raise _Stopped
             return task()
 
-    with concurrent.futures.ThreadPoolExecutor(len(tasks)) as pool:
+    with concurrent.futures.ThreadPoolExecutor(width) as pool:
         try:
             futures = [pool.submit(run, task) for task in tasks]
-            done, _ = concurrent.futures.wait(futures, max(seconds, 0))
+            seconds = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+            done, _ = concurrent.futures.wait(futures, seconds)
         finally:  # also at Ctrl-C
             stopped.set()
             for process in list(awaited):
