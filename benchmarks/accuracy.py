@@ -1,9 +1,16 @@
 """Measures the error of products and convolutions against float64, beside that of eager."""
 
+import argparse
 import copy
+import functools
 
 import torch
 import torchvision
+from rig.measures import error
+from rig.processes import Task, note
+from rig.records import Rows
+from rig.tables import grid
+from rig.workloads import DEVICE
 from torch import nn
 
 import trtcompile
@@ -17,26 +24,24 @@ MODELS = {
 MODES = {"float32": torch.float32, "TF32": torch.float32, "float16": torch.float16}
 
 
-@torch.no_grad()
-def errors(model: nn.Module, x: torch.Tensor) -> list[float]:
-    """For trtcompile and eager, the norm of the error as a share of the norm of the result."""
-    exact = copy.deepcopy(model).double()(x.double())
-    fast = trtcompile.compile(model, [x], require_full_compilation=True, cache=False)
-    return [((run(x) - exact).norm() / exact.norm()).item() for run in (fast, model)]
+def measure(name: str) -> None:
+    create, shape = MODELS[name]
+    for mode, dtype in MODES.items():
+        torch.manual_seed(0)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = mode == "TF32"
+        x, model = torch.randn(shape, dtype=dtype, device=DEVICE), create().to(DEVICE, dtype).eval()
+        exact = copy.deepcopy(model).double()(x.double())
+        fast = trtcompile.compile(model, [x], require_full_compilation=True, cache=False)
+        note(**{mode: [error(run(x), exact) for run in (fast, model)]})
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name():40}{'trtcompile':>12}{'eager':>10}")
-    for name, (create, shape) in MODELS.items():
-        for mode, dtype in MODES.items():
-            torch.manual_seed(0)
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = mode == "TF32"
-            x = torch.randn(shape, dtype=dtype, device="cuda")
-            ours, eager = errors(create().to("cuda", dtype).eval(), x)
-            print(f"{name:31}{mode:9}{ours:12.0e}{eager:10.0e}", flush=True)
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    return {name: Task(functools.partial(measure, name)) for name in MODELS}
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Rows) -> str:
+    def cell(name: str, mode: str) -> str:
+        pair = rows[name].get(mode)
+        return "{:.0e} ({:.0e})".format(*pair).replace("e-0", "e-") if pair else ""
+
+    return grid(["", *MODES], ([name, *(cell(name, mode) for mode in MODES)] for name in MODELS))

@@ -1,80 +1,113 @@
-"""Measures how compiling scales with a model's depth, and its peak host memory at the 1B size."""
+"""Measures how compiling scales with a model's size, and its peak host memory at the 1B size."""
 
+import argparse
 import contextlib
+import functools
 import logging
-import os
 import threading
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
+import psutil
 import torch
-from torch.export import ExportedProgram
-from workloads import LLAMAS, WORKLOADS, FirstOutput, llama
+from rig.processes import Task, note
+from rig.records import Rows
+from rig.tables import Figure, figures
+from rig.workloads import FirstOutput, decoder, llama
 
 import trtcompile
+from trtcompile import Input
 
 
-def exported_llama(layers: int) -> ExportedProgram:
-    model = FirstOutput(llama(**LLAMAS["135m"] | {"layers": layers}), use_cache=False).half().eval()
-    return torch.export.export(model, (torch.ones(1, 16, dtype=torch.int64),))
+def llama_layers(count: int) -> tuple[Any, ...]:
+    model = FirstOutput(llama("135m", num_hidden_layers=count), use_cache=False).eval()
+    return (torch.export.export(model, (torch.ones(1, 16, dtype=torch.int64),)),)
 
 
-def exported_chain(layers: int) -> ExportedProgram:
-    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(layers))).half()
-    return torch.export.export(model, (torch.ones(4, 16).half(),))
+def linear_layers(count: int) -> tuple[Any, ...]:
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(count))).half()
+    return (torch.export.export(model, (torch.ones(4, 16).half(),)),)
 
 
-def own_seconds(program: ExportedProgram, runs: int) -> float:
-    """All but export and TensorRT's builder: the mean CPU time of a dry run.
+class Each(torch.nn.Module):
+    def forward(self, *xs: torch.Tensor) -> list[torch.Tensor]:
+        return [x * 2 + 1 for x in xs]
+
+
+def inputs(count: int) -> tuple[Any, ...]:
+    return Each(), [Input(min_shape=(1, 16), opt_shape=(4, 16), max_shape=(8, 16))] * count
+
+
+def profiles(count: int) -> tuple[Any, ...]:
+    ranges = [
+        {"min_shape": (n + 1, 16), "opt_shape": (n + 4, 16), "max_shape": (n + 8, 16)}
+        for n in range(0, 8 * count, 8)
+    ]
+    return Each(), [Input(profiles=ranges)] * 4
+
+
+#: What gives the arguments of `compile` for a size, and the smaller size.
+SCALED = {
+    "llama-layers": (llama_layers, 3),
+    "linear-layers": (linear_layers, 200),
+    "inputs": (inputs, 8),
+    "profiles": (profiles, 4),
+}
+
+
+def own_seconds(arguments: tuple[Any, ...], runs: int) -> float:
+    """All but TensorRT's builder: the mean CPU time of a dry run.
 
     The best of several short runs would be one that no garbage collection happened to fall into.
     """
     start = time.process_time()
     for _ in range(runs):
-        trtcompile.compile(program, dryrun=True)
+        trtcompile.compile(*arguments, dryrun=True)
     return (time.process_time() - start) / runs
 
 
+def scaling(create: Callable[[int], tuple[Any, ...]], few: int) -> None:
+    logging.disable(logging.WARNING)  # the reports of dry runs
+    own_seconds(small := create(few), 1)  # fills the caches
+    note(few_s=own_seconds(small, 10), many_s=own_seconds(create(10 * few), 1))
+
+
 def resident_bytes() -> int:
-    """Of this process and its children. Libraries that they share count for each."""
-    tasks = Path("/proc/self/task").glob("*/children")
-    processes = ["self", *(child for task in tasks for child in task.read_text().split())]
-    pages = (int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in processes)
-    return sum(pages) * os.sysconf("SC_PAGE_SIZE")
+    """Of this process and its workers. Libraries that they share count for each."""
+    family = [process := psutil.Process(), *process.children(recursive=True)]
+    return sum(member.memory_info().rss for member in family)
 
 
-def added_memory() -> float:
-    """The peak of what compiling adds, its worker included, as a multiple of the weights."""
-    workload = WORKLOADS["llm-1b"]
-    model = workload.model()
-    inputs = workload.inputs(workload.calls["decode"]())
+def host_memory() -> None:
+    workload = decoder("1b")
+    model, declared = workload.model(), workload.inputs(workload.calls["decode"]())
     samples, done = [resident_bytes()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):
-            with contextlib.suppress(OSError):  # a thread has just ended
+            with contextlib.suppress(psutil.NoSuchProcess):
                 samples.append(resident_bytes())
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
-    fast = trtcompile.compile(model, inputs, cache=False, require_full_compilation=True)
+    fast = trtcompile.compile(model, declared, cache=False, require_full_compilation=True)
     done.set()
     watcher.join()
-    assert fast.engines[0].checked_on and not fast.report.repairs
-    return (max(samples) - samples[0]) / sum(x.nbytes for x in model.parameters())
+    assert fast.engines[0].checked_on, "the engine was not checked"
+    weights = sum(x.nbytes for x in model.parameters())
+    note(added_bytes=max(samples) - samples[0], weight_bytes=weights)
 
 
-def main() -> None:
-    logging.getLogger("trtcompile.frontend.compile").setLevel(logging.ERROR)  # dry runs' reports
-    if torch.cuda.is_available():
-        print(f"Peak added host memory at the 1B size: {added_memory():.2f} times the weights")
-    for name, export, few in (("Llama", exported_llama, 3), ("Linear", exported_chain, 200)):
-        own_seconds(program := export(few), 1)  # fills the caches
-        shallow, deep = own_seconds(program, 10), own_seconds(export(10 * few), 1)
-        print(
-            f"Own stages, {name}: {few} layers {shallow:.2f} s, {10 * few} layers {deep:.2f} s, "
-            f"{deep / shallow:.1f} times"
-        )
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    scaled = {name: functools.partial(scaling, *x) for name, x in SCALED.items()}
+    found = {f"scaling/{name}": Task(work, gigabytes=0) for name, work in scaled.items()}
+    return {"host-memory": Task(host_memory, gigabytes=12), **found}
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Rows) -> str:
+    found = []
+    for name, (_, few) in SCALED.items():
+        row, label = rows[f"scaling/{name}"], f"{10 * few:,} {name.replace('-', ' ')} / {few}"
+        found.append(Figure(f"CPU time of {label}", row["many_s"] / row["few_s"], 15))
+    added = rows["host-memory"]["added_bytes"] / rows["host-memory"]["weight_bytes"]
+    return figures(*found, Figure("Host memory that the 1B Llama adds / weights", added, 3))

@@ -1,101 +1,123 @@
-"""`generate()` beside transformers' own with a static cache and Inductor, on a random Llama.
-
-With a second `--lengths`, it shows whether a longer cache slows the same requests.
-"""
+"""`generate()` beside transformers' own, and single steps beside Inductor, on random Llamas."""
 
 import argparse
+import dataclasses
 import functools
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from workloads import LLAMAS, llama
+from rig import comparison
+from rig.measures import error, median_us, noting_gpu_bytes, timed
+from rig.processes import Task, alone, note
+from rig.records import Rows
+from rig.tables import Figure, figures
+from rig.workloads import DEVICE, LLAMA_GIGABYTES, decoder, llama, tokens
 
 import trtcompile
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SIZES = LLAMAS | {
-    "tiny": {"layers": 1, "width": 64, "inner": 64, "heads": (2, 1), "vocabulary": 64}
+PROMPT, LONG_PROMPT, NEW_TOKENS, BATCHES = 128, 512, 128, (1, 16)
+#: The size, and the arguments of `compile_generator`.
+GENERATORS = {
+    "8b": ("8b", {"max_length": 1024, "shapes": [(1, 1, 512), (1, 512, 512)]}),
+    "batch": ("1b", {"max_length": 1024, "max_batch_size": max(BATCHES)}),
+    "long": ("1b", {"max_length": 16384}),
+    "1b": ("1b", {"max_length": 1024}),
 }
+INDUCTOR = "inductor-best"
 
 
-def median_ms(call: Callable[[], Any], runs: int, before: Callable[[], Any] = list) -> float:
-    times = []
-    for _ in range(2 + runs):  # the first two compile and capture
-        before()
-        torch.get_device_module(DEVICE).synchronize()
-        start = time.perf_counter()
-        call()
-        torch.get_device_module(DEVICE).synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[2:])
-
-
-def generating(label: str, model: Any, args: argparse.Namespace, **settings: Any) -> None:
-    for rows in args.batches:
-        ids = torch.randint(3, 64, (rows, args.prompt), device=DEVICE)
-        run = functools.partial(model.generate, ids, do_sample=False, eos_token_id=None, **settings)
-        whole = median_ms(functools.partial(run, max_new_tokens=args.tokens), args.runs)
-        first = median_ms(functools.partial(run, max_new_tokens=1), args.runs)
-        rate = rows * args.tokens / whole * 1e3
-        print(f"{label}, batch {rows}: {rate:.0f} tokens/s, first token {first:.1f} ms", flush=True)
-
-
-def stepping(label: str, fast: Any, args: argparse.Namespace) -> None:
-    ids = torch.randint(3, 64, (max(args.batches), 4 * args.prompt), device=DEVICE)
-    prefill = median_ms(lambda: fast.step(ids[:1]), args.runs, before=fast.release)
-    print(f"{label}: prefill of {ids.shape[1]} takes {prefill:.2f} ms")
-    for rows in args.batches:
-        fast.release()
-        fast.step(ids[:rows, : args.prompt])
-        decode = median_ms(functools.partial(fast.step, ids[:rows, :1].clone()), 4 * args.runs)
-        print(f"{label}, batch {rows}: decode from position {args.prompt} takes {decode:.3f} ms")
-    fast.release()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="1b")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--lengths", type=int, nargs="+", default=[1024], help="each a max_length")
-    parser.add_argument("--prompt", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--no-peer", action="store_true")
-    parser.add_argument("--no-verify", action="store_true")
-    parser.add_argument("--tune", action="store_true")
-    args = parser.parse_args()
-    if DEVICE == "cpu":
-        print("Without a GPU these times mean nothing.")
-
+def created(size: str) -> Any:
+    torch.manual_seed(0)
     with torch.device(DEVICE):
-        extra = {"tie_word_embeddings": args.size != "8b"}
-        model = llama(**SIZES[args.size], **extra, max_position_embeddings=max(args.lengths))
-    model = model.bfloat16().eval()
-    weights = sum(x.nbytes for x in model.parameters())
-    for length in args.lengths:
-        label, start = f"trtcompile, {length} slots", time.perf_counter()
-        fast = trtcompile.compile_generator(
-            model,
-            max_batch_size=max(args.batches),
-            max_length=length,
-            tune=args.tune,
-            verify=False if args.no_verify else None,
-        )
-        fast.warmup()
-        share = sum(engine.plan_bytes for engine in fast.report.engines) / weights
-        print(f"{label}: ready in {time.perf_counter() - start:.0f} s, plan {share:.3f} x weights")
-        generating(label, fast, args)
-        stepping(label, fast, args)
-        print(
-            f"{label}: {fast.parts['step'].serving_stats()['stalls']} calls waited for a compiler"
-        )
+        model = llama(size, torch.bfloat16)
+    model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False)
+    return model
+
+
+def generating(model: Any, rows: int, **settings: Any) -> None:
+    (ids,) = tokens(rows, PROMPT)()
+    run = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **settings)
+    for _ in range(2):  # the peer compiles and captures
+        assert run(max_new_tokens=NEW_TOKENS).shape == (rows, PROMPT + NEW_TOKENS)
+    with alone():
+        whole = median_us(lambda: run(max_new_tokens=NEW_TOKENS), least=3)
+        note(**{f"tokens_per_s {rows}": rows * NEW_TOKENS / whole * 1e6})
+        note(**{f"first_token_ms {rows}": median_us(lambda: run(max_new_tokens=1), least=8) / 1e3})
+
+
+def stepping(fast: Any, model: Any) -> None:
+    (ids,), (token,) = tokens(1, LONG_PROMPT)(), tokens(1, 1)()
+
+    def prefill() -> None:
+        """Only now and then, so that most steps follow a step."""
+        if not PROMPT <= fast.lengths[0] < PROMPT + 32:
+            fast.release()
+            fast.step(ids[:, :PROMPT])
+
+    fast.release()
+    note(error=error(fast.step(ids), model(ids, logits_to_keep=1).logits[:, -1]))
+    with alone():
+        note(prefill_us=median_us(lambda: fast.step(ids), before=fast.release))
+        note(decode_us=median_us(lambda: fast.step(token), before=prefill))
+
+
+def ours(size: str, arguments: dict[str, Any]) -> None:
+    model = created(size)
+    fast, seconds = timed(trtcompile.compile_generator, model, **arguments, cache=False)
+    note(ready_s=seconds + timed(fast.warmup)[1])
+    note(weight_bytes=sum(x.nbytes for x in model.parameters()))
+    for rows in BATCHES if fast.max_batch_size > 1 else ():
+        generating(fast, rows)
+    stepping(fast, model)
+    note(stalls=fast.parts["step"].serving_stats()["stalls"])
+    config = model.config
+    slot = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    cache = slot * model.dtype.itemsize * fast.max_batch_size * fast.max_length
+    with noting_gpu_bytes(fast.parts["step"], besides=cache):
         del fast
-    if not args.no_peer:
-        generating("transformers", model, args, cache_implementation="static", use_cache=True)
 
 
-if __name__ == "__main__":
-    main()
+def theirs(rows: int) -> None:
+    generating(model := created("1b"), rows, cache_implementation="static")
+    assert hasattr(model, "_compiled_call"), "transformers did not compile its decode step"
+
+
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    found = {}
+    for name, (size, arguments) in GENERATORS.items():
+        work = functools.partial(ours, size, arguments)
+        found[name] = Task(work, cores=2, gigabytes=12 + 2.6 * LLAMA_GIGABYTES[size])
+    for rows in BATCHES:
+        found[f"transformers/{rows}"] = Task(functools.partial(theirs, rows), gigabytes=6)
+    for size in ("8b", "1b"):
+        workload = decoder(size, (INDUCTOR,))
+        workload = dataclasses.replace(workload, calls={"decode": workload.calls["decode"]})
+        found |= comparison.tasks({size: workload}, options)
+    return found
+
+
+def table(rows: Rows) -> str:
+    found, batch, long = [], rows["batch"], rows["long"]
+    for count in BATCHES:
+        peer, label = batch.beside(f"transformers/{count}"), f"1B, batch {count}"
+        rate, first = f"tokens_per_s {count}", f"first_token_ms {count}"
+        found += [
+            Figure(f"{label}: tokens a second", batch[rate]),
+            Figure(f"{label}: that / transformers' own", batch[rate] / peer[rate], at_least=1.5),
+            Figure(f"{label}: ms to the first token", batch[first]),
+            Figure(f"{label}: the same for transformers", peer[first]),
+        ]
+    for size in ("1b", "8b"):
+        row, label = rows[size], size.upper()
+        peer_us = comparison.us(row.beside(comparison.key(size, INDUCTOR, "decode")), "decode")
+        held = row["gpu_bytes"] / row["weight_bytes"]
+        found += [
+            Figure(f"{label}: µs for a decode step", row["decode_us"]),
+            Figure(f"{label}: that / Inductor's", row["decode_us"] / peer_us, 1),
+            Figure(f"{label}: error of the logits against eager", row["error"]),
+            Figure(f"{label}: GPU memory besides cache and scratch / weights", held, 1.15),
+        ]
+    for name, call in (("decode_us", f"decode at {PROMPT}"), ("prefill_us", "prefill of 512")):
+        ratio = long[name] / long.beside("1b")[name]
+        found.append(Figure(f"1B, {call}: `max_length` 16,384 / 1,024", ratio, 1.1))
+    return figures(*found)

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from workloads import WORKLOADS
+from rig.workloads import TWO_PROFILES
 
 import trtcompile
 from trtcompile.tools.attribution import attribute
@@ -17,8 +17,8 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="write a Chrome trace")
     arguments = parser.parse_args()
 
-    workload = WORKLOADS["bert-b1"]
-    inputs = workload.calls[""]()
+    workload = TWO_PROFILES["bert"]
+    inputs = workload.calls["1x128"]()
     fast = trtcompile.compile(
         workload.model(), inputs, profiling_verbosity="detailed", require_full_compilation=True
     )

@@ -1,8 +1,17 @@
-"""Measures how far each quantized type moves a language model's logits from float32 eager."""
+"""Measures how far each quantized type moves a language model's logits from float32 eager.
+
+Without a GPU, PyTorch runs the ops that the engines are checked against.
+"""
 
 import argparse
 
 import torch
+from rig.measures import error
+from rig.peers import QUANTIZED
+from rig.processes import Task, note
+from rig.records import Rows
+from rig.tables import grid
+from rig.workloads import DEVICE
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,13 +25,8 @@ PROMPTS = [
 ]
 CALIBRATION_PROMPT = "Explain how a bicycle's gears work."
 NEW_TOKENS = 48
-MODES = {
-    "int8": {"weight_dtype": torch.int8},
-    "fp8": {"weight_dtype": torch.float8_e4m3fn},
-    "fp8-activations": {"activation_dtype": torch.float8_e4m3fn},
-    "int4": {"weight_dtype": torch.int4},
-    "int4-32": {"weight_dtype": torch.int4, "weight_group_size": 32},
-}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODES = QUANTIZED | {"int4-32": {"weight_dtype": torch.int4, "weight_group_size": 32}}
 
 
 class Logits(nn.Module):
@@ -34,23 +38,16 @@ class Logits(nn.Module):
         return self.model(input_ids, use_cache=False).logits[0]
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--dryrun", action="store_true", help="round alike, but run in PyTorch")
-    args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+def measure() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
     eager = Logits(model).eval()
 
     def conversation(prompt: str) -> tuple[torch.Tensor, slice]:
         """Both read eager's own answers, so that one different choice does not change the rest."""
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-        ).to(device)
+        ).to(DEVICE)
         ids = model.generate(**chat, max_new_tokens=NEW_TOKENS, do_sample=False)[:, :-1]
         return ids, slice(chat.input_ids.shape[1] - 1, None)
 
@@ -59,9 +56,8 @@ def main() -> None:
     tokens = trtcompile.Input(
         min_shape=(1, 2), opt_shape=(1, 96), max_shape=(1, 256), dtype=torch.int64
     )
-    print("| Mode | Logit error (L2) | Same top token | Mean KL divergence |")
-    for mode in args.modes:
-        options = MODES[mode] | {"require_full_compilation": True, "dryrun": args.dryrun}
+    for mode, options in MODES.items():
+        options = options | {"require_full_compilation": True, "dryrun": DEVICE == "cpu"}
         if "activation_dtype" in options:
             options["calibration_calls"] = calibration
         fast = trtcompile.compile(eager, [tokens], **options)
@@ -70,10 +66,14 @@ def main() -> None:
         divergence = nn.functional.kl_div(
             actual.log_softmax(-1), expected.log_softmax(-1), reduction="batchmean", log_target=True
         )
-        error = (actual - expected).norm() / expected.norm()
-        print(f"| {mode} | {error:.1%} | {same} of {len(expected)} | {divergence:.4f} |")
-        del fast
+        note(**{mode: [error(actual, expected), int(same), len(expected), float(divergence)]})
 
 
-if __name__ == "__main__":
-    main()
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    return {"smollm2": Task(measure, gigabytes=0)}
+
+
+def table(rows: Rows) -> str:
+    found = ((mode, *rows["smollm2"][mode]) for mode in MODES if mode in rows["smollm2"])
+    body = ([mode, f"{l2:.1%}", f"{same} of {count}", kl] for mode, l2, same, count, kl in found)
+    return grid(["Mode", "Logit error (L2)", "Same top token", "Mean KL divergence"], body)

@@ -1,94 +1,85 @@
 """Measures refit against a new compile, a file without weights, and weight streaming."""
 
 import argparse
-import copy
-import json
-import statistics
+import dataclasses
+import functools
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from workloads import WORKLOADS, Call
+from rig.measures import MAX_ERROR, error, median_us, noting_gpu_bytes, time_ratio, timed
+from rig.processes import Task, note
+from rig.records import Rows
+from rig.tables import Figure, figures
+from rig.workloads import TWO_PROFILES, Workload, decoder
 
 import trtcompile
 
-#: The workload of latency.py, and its call that is timed.
-CASES = {"bert-b1": "", "resnet50-b1": "", "llm-1b": "decode"}
+LLAMA = decoder("1b", dtype=torch.float16)
+#: Each has one call, whose result does not depend on the calls before it.
+CASES = {
+    name: dataclasses.replace(workload, calls={label: workload.calls[label]})
+    for name, workload, label in [
+        ("llama-1b", LLAMA, "decode"),
+        ("bert", TWO_PROFILES["bert"], "1x128"),
+        ("resnet50", TWO_PROFILES["resnet50"], "b1"),
+    ]
+}
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = work()
-    torch.cuda.synchronize()
-    return result, time.perf_counter() - start
-
-
-def microseconds(modules: dict[str, Any], call: Call, calls: int = 200) -> dict[str, float]:
-    """The modules take turns, so that a noisy host slows all alike."""
-    rounds = [{k: timed(lambda x=x: x(*call))[1] for k, x in modules.items()} for _ in range(calls)]
-    return {k: 1e6 * statistics.median(times[k] for times in rounds) for k in modules}
-
-
-def error(fast: Any, model: torch.nn.Module, call: Call) -> float:
-    for buffer in fast.buffers():
-        buffer.zero_()
-    actual, expected = fast(*call).float(), copy.deepcopy(model)(*call).float()
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
-@torch.no_grad()
-def measure(name: str, runtime: str, folder: Path) -> dict[str, Any]:
-    workload = WORKLOADS[name]
-    model, call = workload.model(), workload.calls[CASES[name]]()
-    inputs = workload.inputs(next(iter(workload.calls.values()))())
-
-    def first_result(**options: Any) -> Any:
-        fast = trtcompile.compile(model, inputs, cache=False, runtime=runtime, **options)
-        assert fast.engines and not fast.report.fallbacks and not fast.report.repairs
-        fast(*call)
-        return fast
-
-    plain, plain_s = timed(lambda: first_result(stream_weights=name.startswith("llm")))
-    fast, refittable_s = timed(lambda: first_result(refittable=True))
-    other = copy.deepcopy(model)
-    for weight in other.parameters():
+def refitting(workload: Workload) -> None:
+    model, (call,) = workload.model(), [make() for make in workload.calls.values()]
+    fast, compile_s = timed(workload.first_results, model, refittable=True, cache=False)
+    for weight in model.parameters():
         weight.mul_(0.75 + 0.5 * torch.rand_like(weight))
-    _, refit_s = timed(lambda: (fast.refit(other), fast(*call)))
-    row = {
-        "workload": name,
-        "seconds": {"plain": plain_s, "refittable": refittable_s, "refit": refit_s},
-        "us": microseconds({"plain": plain, "refitted": fast}, call),
-        "errors": {"plain": error(plain, model, call), "refitted": error(fast, other, call)},
-    }
-    trtcompile.save(plain, full := folder / "full.trtc")
+    _, refit_s = timed(lambda: (fast.refit(model), fast(*call)))
+    note(compile_s=compile_s, refit_s=refit_s, error=error(fast(*call), model(*call)))
+
+    folder = Path(tempfile.mkdtemp())
+    trtcompile.save(fast, full := folder / "full.trtc")
     trtcompile.save(fast, empty := folder / "empty.trtc", weights=False)
-    row["bytes"] = {"full": full.stat().st_size, "without weights": empty.stat().st_size}
-    loaded = trtcompile.load(empty, weights=model, runtime=runtime)
-    row["errors"]["loaded"] = error(loaded, model, call)
-    if plain.placement.options.stream_weights:
-        half = sum(weight.nbytes for weight in model.parameters()) // 2
-        free = torch.cuda.mem_get_info()[0]
-        streaming = trtcompile.load(full, weight_budget=half, runtime=runtime)
-        streaming(*call)
-        row["bytes"] |= {"budget": half, "streaming": free - torch.cuda.mem_get_info()[0]}
-        row["errors"]["streaming"] = error(streaming, model, call)
-        row["us"] |= microseconds({"streaming": streaming}, call, calls=20)
-    return row
+    note(full_bytes=full.stat().st_size, empty_bytes=empty.stat().st_size)
+    note(loaded_error=error(trtcompile.load(empty, weights=model)(*call), model(*call)))
+
+    plain = workload.first_results(model, cache=False)
+    note(call_ratio=time_ratio(lambda: fast(*call), lambda: plain(*call)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(CASES))
-    parser.add_argument("--runtime", default="auto")
-    arguments = parser.parse_args()
-    for name in arguments.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(measure(name, arguments.runtime, Path(folder)), indent=2))
+def streaming() -> None:
+    model, call = LLAMA.model(), LLAMA.calls["decode"]()
+    weights = sum(weight.nbytes for weight in model.parameters())
+    fast = CASES["llama-1b"].first_results(model, weight_budget=weights // 2, cache=False)
+    note(weight_bytes=weights, error=error(fast(*call), model(*call)))
+    note(us=median_us(functools.partial(fast, *call), least=8))
+    with noting_gpu_bytes(fast, besides=sum(x.nbytes for x in fast.buffers())):
+        del fast
 
 
-if __name__ == "__main__":
-    main()
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    found = {
+        name: Task(functools.partial(refitting, x), cores=2, gigabytes=5 + 5 * x.gigabytes)
+        for name, x in CASES.items()
+    }
+    return found | {"streaming": Task(streaming, gigabytes=12)}
+
+
+def table(rows: Rows) -> str:
+    found, allowed = [], MAX_ERROR[torch.float16]
+    for name in CASES:
+        x = rows[name]
+        found += [
+            Figure(f"{name}: refit / compile, to a result", x["refit_s"] / x["compile_s"], 0.2),
+            Figure(f"{name}: a call after it / that of a plain build", x["call_ratio"], 1.03),
+            Figure(f"{name}: error against eager after it", x["error"], allowed),
+            Figure(f"{name}: file without weights / with", x["empty_bytes"] / x["full_bytes"], 0.1),
+            Figure(f"{name}: error after loading that", x["loaded_error"], allowed),
+        ]
+    x, label = rows["streaming"], "llama-1b on half of its weights"
+    return figures(
+        *found,
+        Figure(f"{label}: error against eager", x["error"], allowed),
+        Figure(f"{label}: µs for a decode step", x["us"]),
+        Figure(
+            f"{label}: GPU memory besides scratch / weights", x["gpu_bytes"] / x["weight_bytes"]
+        ),
+    )

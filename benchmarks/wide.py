@@ -1,26 +1,43 @@
 """The wide suite: many kinds of model, most with ranged profiles, beside Inductor at its best."""
 
-import functools
+import argparse
+import dataclasses
 import itertools
-from collections.abc import Callable
+import math
+import statistics
+from typing import Any
 
 import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from rig import comparison
+from rig.processes import Task
+from rig.records import Rows
+from rig.tables import Figure, figures, grid, worst
+from rig.workloads import (
+    BATCHES,
+    IMAGE,
+    FirstOutput,
+    PaddedBert,
+    Workload,
+    decoder,
+    depth,
+    floats,
+    padded_tokens,
+    profile,
+    tokens,
+)
 from torch import nn
-from workloads import DEVICE, LLAMAS, Call, FirstOutput, Workload, floats, llama, tokens
 
-from trtcompile import StaticCacheLM
-
-PEERS = ("eager", "inductor-best", "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt")
-IMAGE = (3, 224, 224)
+INDUCTOR, TORCH_TENSORRT = "inductor-best", "torch-tensorrt-fixed"
+DEFAULT, TUNED, TUNED_TENSORRT = "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt"
+OURS = {DEFAULT: "Default", TUNED: "Tuned", TUNED_TENSORRT: "Tuned, TensorRT alone"}
+#: Torch-TensorRT is not given the language models, whose calls write to a cache.
+DECODER_PEERS = (*OURS, INDUCTOR, "eager")
+PEERS = (*DECODER_PEERS, TORCH_TENSORRT)
 #: Shapes at which the ranged workloads are also timed, away from their optimum.
 ODD_BATCH, ODD_LENGTH = 13, 77
-
-
-def profile(*corners: tuple[int, ...]) -> dict:
-    return dict(zip(("min_shape", "opt_shape", "max_shape"), corners, strict=True))
 
 
 def classifier(name: str, dtype: torch.dtype = torch.float16) -> Workload:
@@ -30,52 +47,25 @@ def classifier(name: str, dtype: torch.dtype = torch.float16) -> Workload:
         torch.optim.swa_utils.update_bn([torch.randn(8, *IMAGE)], model)
         return model
 
-    return Workload(
-        create,
-        {f"b{size}": floats(size, *IMAGE, dtype=dtype) for size in (1, 32, ODD_BATCH)},
-        PEERS,
-        profiles=tuple(profile(*((n, *IMAGE) for n in ns)) for ns in [(1, 1, 1), (2, 32, 64)]),
-        dtype=dtype,
-        off_optimum=(f"b{ODD_BATCH}",),
-    )
+    sizes = {"b1": 1, "b32": 32, f"odd b{ODD_BATCH}": ODD_BATCH}
+    calls = {label: floats(size, *IMAGE, dtype=dtype) for label, size in sizes.items()}
+    return Workload(create, calls, PEERS, BATCHES, dtype=dtype)
 
 
-class PaddedBert(nn.Module):
-    def __init__(self, layers: int) -> None:
-        super().__init__()
-        self.bert = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers))
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.bert(input_ids, attention_mask).last_hidden_state
-
-
-def padded_tokens(batch: int, length: int) -> Callable[[], Call]:
-    """Each sequence fills at least half of its row."""
-
-    def create() -> Call:
-        filled = torch.randint(length // 2, length + 1, (batch, 1), device=DEVICE)
-        return *tokens(batch, length)(), (torch.arange(length, device=DEVICE) < filled).long()
-
-    return create
+def encoder(batch: int, length: int, dtype: torch.dtype) -> Workload:
+    calls = {
+        f"{batch}x{length}": padded_tokens(batch, length),
+        f"odd {ODD_BATCH}x{ODD_LENGTH}": padded_tokens(ODD_BATCH, ODD_LENGTH),
+    }
+    profiles = (profile((1, 8), (batch, length), (64, 512)),)
+    return Workload(PaddedBert, calls, PEERS, profiles, dtype=dtype)
 
 
-def encoder(layers: int, best: tuple[int, int], dtype: torch.dtype) -> Workload:
-    shapes = {f"{batch}x{n}": (batch, n) for batch, n in (best, (ODD_BATCH, ODD_LENGTH))}
-    return Workload(
-        functools.partial(PaddedBert, layers),
-        {label: padded_tokens(*shape) for label, shape in shapes.items()},
-        PEERS,
-        profiles=(profile((1, 8), best, (64, 512)),),
-        dtype=dtype,
-        off_optimum=tuple(shapes)[1:],
-    )
-
-
-def whisper_encoder(layers: int) -> nn.Module:
+def whisper_encoder() -> nn.Module:
     """Of Whisper small's sizes."""
     heads = {"encoder_attention_heads": 12, "decoder_attention_heads": 12}
     config = transformers.WhisperConfig(
-        d_model=768, encoder_ffn_dim=3072, encoder_layers=layers, decoder_layers=1, **heads
+        d_model=768, encoder_ffn_dim=3072, encoder_layers=depth(12), decoder_layers=1, **heads
     )
     return FirstOutput(transformers.WhisperModel(config).get_encoder())
 
@@ -125,52 +115,107 @@ def image_decoder() -> nn.Module:
     return model.extend([Residual(widths[-1]), convolution(widths[-1], 3)])
 
 
-def decoder(size: str, layers: int | None, batch: int, slots: int, prompt: int) -> Workload:
-    def create() -> nn.Module:
-        sizes = LLAMAS[size] | {"layers": layers or LLAMAS[size]["layers"]}
-        model = llama(**sizes, tie_word_embeddings=size == "1b", max_position_embeddings=slots)
-        return StaticCacheLM(model.bfloat16().eval(), slots, batch)
+def language_model(size: str, batch: int = 1, **sizes: Any) -> Workload:
+    plain = decoder(size, DECODER_PEERS, batch=batch, **sizes)
+    odd = {f"odd prefill {ODD_LENGTH}": tokens(batch, ODD_LENGTH, start=0)}
+    return dataclasses.replace(plain, calls=odd | plain.calls)
 
-    lengths = [(1, 1, 1), (2, prompt, max(prompt, 512))]
-    return Workload(
-        create,
-        {
-            f"prefill {ODD_LENGTH}": tokens(batch, ODD_LENGTH, start=0),
-            f"prefill {prompt}": tokens(batch, prompt, start=0),
-            "decode": tokens(batch, 1, start=prompt),
-        },
+
+SUITE = {
+    "resnet": classifier("resnet50"),
+    "resnet-fp32": classifier("resnet50", torch.float32),
+    "vit": classifier("vit_base_patch16_224"),
+    "convnext": classifier("convnext_tiny"),
+    "efficientnet": classifier("efficientnet_b0"),
+    "swin": classifier("swin_tiny_patch4_window7_224"),
+    "bert-ranged": encoder(16, 128, torch.float16),
+    "bert-long": encoder(32, 512, torch.bfloat16),
+    "bert-fp32": encoder(8, 128, torch.float32),
+    "whisper": Workload(whisper_encoder, {"b8": floats(8, 80, 3000)}, PEERS),
+    "dit": Workload(
+        lambda: nn.Sequential(*(DiffusionBlock() for _ in range(depth(8)))),
+        {"2x4096": floats(2, 4096, 1536, dtype=torch.bfloat16)},
         PEERS,
-        profiles=tuple(profile(*((batch, n) for n in ns)) for ns in lengths),
         dtype=torch.bfloat16,
-        off_optimum=(f"prefill {ODD_LENGTH}",),
-    )
+    ),
+    "vae": Workload(image_decoder, {"512 px": floats(1, 4, 64, 64)}, PEERS),
+    "llama-1b": language_model("1b"),
+    "llama-1b-batch": language_model("1b", batch=16),
+    "llama-1b-long": language_model("1b", slots=16384, prompt=2048),
+    "llama-8b": language_model("8b", prompt=512),
+}
 
 
-def suite(layers: int | None = None) -> dict[str, Workload]:
-    """`layers` cuts the text, audio and diffusion transformers to that depth."""
-    bfloat16 = torch.bfloat16
-    return {
-        "resnet": classifier("resnet50"),
-        "resnet-fp32": classifier("resnet50", torch.float32),
-        "vit": classifier("vit_base_patch16_224"),
-        "convnext": classifier("convnext_tiny"),
-        "efficientnet": classifier("efficientnet_b0"),
-        "swin": classifier("swin_tiny_patch4_window7_224"),
-        "bert-ranged": encoder(layers or 12, (16, 128), torch.float16),
-        "bert-long": encoder(layers or 12, (32, 512), bfloat16),
-        "bert-fp32": encoder(layers or 12, (8, 128), torch.float32),
-        "whisper": Workload(
-            lambda: whisper_encoder(layers or 12), {"b8": floats(8, 80, 3000)}, PEERS
-        ),
-        "dit": Workload(
-            lambda: nn.Sequential(*(DiffusionBlock() for _ in range(layers or 8))),
-            {"2x4096": floats(2, 4096, 1536, dtype=bfloat16)},
-            PEERS,
-            dtype=bfloat16,
-        ),
-        "vae": Workload(image_decoder, {"512 px": floats(1, 4, 64, 64)}, PEERS),
-        "llama-1b": decoder("1b", layers, batch=1, slots=1024, prompt=128),
-        "llama-1b-batch": decoder("1b", layers, batch=16, slots=1024, prompt=128),
-        "llama-1b-long": decoder("1b", layers, batch=1, slots=16384, prompt=2048),
-        "llama-8b": decoder("8b", layers, batch=1, slots=1024, prompt=512),
+def tasks(options: argparse.Namespace) -> dict[str, Task]:
+    return comparison.tasks(SUITE, options)
+
+
+def summary(rows: Rows, peer: str, other: str) -> tuple[float, float, str, str]:
+    """Over the calls at an optimum: the geometric mean, the worst, which that is, and how many."""
+    ratios = {
+        title: comparison.ratio(rows, name, label, peer, other)
+        for name, label, title in comparison.calls(SUITE)
+        if other in SUITE[name].peers and not SUITE[name].is_odd(label)
     }
+    known = {title: ratio for title, ratio in ratios.items() if not math.isnan(ratio)}
+    count = f"{len(known)} of {len(ratios)}"
+    if not known:
+        return math.nan, math.nan, "", count
+    title = max(known, key=known.__getitem__)
+    return statistics.geometric_mean(known.values()), known[title], title, count
+
+
+def headline(rows: Rows) -> str:
+    body = []
+    for other, label in ((INDUCTOR, "frozen Inductor"), (TORCH_TENSORRT, "Torch-TensorRT")):
+        for peer in (DEFAULT, TUNED):
+            mean, highest, title, count = summary(rows, peer, other)
+            found = (f"{mean:.2f}", f"{highest:.2f} ({title})", count)
+            body.append(
+                [f"{OURS[peer]} / {label}", *(found if title else ("not measured", "", ""))]
+            )
+    has_any = any(row[-1] for row in body)
+    return grid(["Time", "Geometric mean", "Worst row", "Rows"], body) if has_any else ""
+
+
+def table(rows: Rows) -> str:
+    every = comparison.calls(SUITE)
+    ratios = (
+        [title, *(comparison.ratio(rows, name, label, peer, INDUCTOR) for peer in OURS)]
+        for name, label, title in every
+    )
+    parts = [
+        comparison.times(rows, SUITE),
+        grid(["Time / Inductor's", *OURS.values()], ratios),
+        _winners(rows),
+        _goals(rows),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _winners(rows: Rows) -> str:
+    body = (
+        [f"{name}, {x['profile']}", x["candidates"][x["kept"]]["description"], f"{share:.0%}"]
+        for name in SUITE
+        for x in rows[f"{name}/{TUNED}"].get("tuning", ())
+        for share in [x["tensorrt_share"]]
+    )
+    return grid(["Tuned", "What won", "Of its time, in TensorRT"], body)
+
+
+def _goals(rows: Rows) -> str:
+    found = []
+    limits = {DEFAULT: (1.15, None), TUNED: (0.95, 1.05), TUNED_TENSORRT: (None, None)}
+    for peer, (for_mean, for_worst) in limits.items():
+        mean, highest, _, count = summary(rows, peer, INDUCTOR)
+        found.append(Figure(f"{OURS[peer]}: geometric mean of {count} rows", mean, for_mean))
+        found.append(Figure(f"{OURS[peer]}: worst row", highest, for_worst))
+    for label, is_float32 in (("half precision", False), ("float32", True)):
+        names = (name for name, x in SUITE.items() if (x.dtype == torch.float32) == is_float32)
+        built = (rows[f"{name}/{DEFAULT}"] for name in names)
+        size = worst(x["plan_bytes"] / x["weight_bytes"] for x in built)
+        found.append(Figure(f"Largest default plan / weights, {label}", size, 1.15))
+    tuned = (rows[f"{name}/{TUNED}"] for name in SUITE if name.startswith("llama"))
+    held = worst(x["gpu_bytes"] / x["weight_bytes"] for x in tuned)
+    label = "Tuned language models: GPU memory besides cache and scratch / weights"
+    return figures(*found, Figure(label, held, 1.15))

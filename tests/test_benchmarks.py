@@ -1,45 +1,72 @@
-"""The benchmarks' workloads fit their profiles, and their tables say what was measured."""
+"""The benchmarks time alone and keep what they have measured, and the docs say just that."""
 
+import functools
 import importlib
-import json
+import os
+import re
 from pathlib import Path
 
 import pytest
 
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+
 
 @pytest.fixture
 def load(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(FOLDER)
     return importlib.import_module
 
 
-def row(peer, us, calls=("a", "b", "odd"), **more):
-    return {"workload": "m", "peer": peer, "calls": calls, "off_optimum": ["odd"], "us": us} | more
+def run_on(card, rows):
+    return {"setup": {"commit": "c0ffee", "card": card, "versions": {"torch": "2"}}, "rows": rows}
 
 
-def test_the_mean_leaves_out_calls_off_the_optimum(load):
-    rows = [
-        row("inductor-best", {"a": 100, "b": 100, "odd": 1}),
-        row("trtcompile", {"a": 50, "b": 800, "odd": 9}),
-    ]
-    text = load("tables").tables(rows)
-    assert "| Geometric mean | 2.00 over 2 of 2 |" in text
-    assert "| m odd, off the optimum | 9.00 |" in text
+def test_the_docs_are_up_to_date(load):
+    publish = load("publish")
+    for page in publish.PAGES:
+        text = page.read_text()
+        assert len(publish.REGION.findall(text)) == len(re.findall("^<!-- results", text, re.M))
+        assert publish.rewritten(text) == text, f"Run benchmarks/publish.py for {page.name}."
 
 
-def test_the_mean_shows_that_a_call_is_missing(load):
-    rows = [
-        row("inductor-best", {"a": 100}, ["a"]),
-        row("inductor-best", {}, ["b"], status="crashed"),
-        row("trtcompile", {"a": 50, "b": 800, "odd": 9}),
-    ]
-    text = load("tables").tables(rows)
-    assert "| Geometric mean | 0.50 over 1 of 2 |" in text and "| m b | crashed | 800 |" in text
+def test_a_region_is_replaced_once_it_has_been_measured(load, tmp_path):
+    publish, records = load("publish"), load("rig.records")
+    page = "Before\n<!-- results: cpp_call -->\nOld figures\n<!-- /results -->\nAfter\n"
+    assert publish.rewritten(page, tmp_path) == page
+    records.add(
+        tmp_path / "cpp_call.json", run_on("H", {"bert": {"model_us": 230, "bare_us": 200}})
+    )
+    new = publish.rewritten(page, tmp_path)
+    assert "Old figures" not in new and new.startswith("Before") and new.endswith("After\n")
+    assert "| 1.10 | at most 1.03: **missed** |" in new and "commit c0ffee on an H" in new
+
+
+def test_every_benchmark_has_tasks_and_shows_nothing_unmeasured(load):
+    run, nothing = load("run"), load("rig.records").Rows([])
+    for name in run.NAMES:
+        assert run.selected(run.parser().parse_args([name])), name
+        assert load(name).table(nothing) == "", name
+
+
+def test_the_mean_is_of_right_results_at_an_optimum_on_one_card(load, tmp_path):
+    records, path = load("rig.records"), tmp_path / "wide.json"
+    labels = ("b1", "b32", "odd b13")
+    for name in ("vit", "swin"):
+        theirs = {f"{name}/inductor-best/{x}": {f"us {x}": 100} for x in labels}
+        records.add(path, run_on("first", theirs))
+    ours = {"us b1": 50, "us b32": 800, "us odd b13": 900}
+    wrong = ours | {"is_wrong": True}
+    records.add(path, run_on("first", {"vit/trtcompile": ours, "swin/trtcompile": wrong}))
+    late = {"vit/trtcompile-tuned": ours, "vit/trtcompile": {"failure": "timed out"}}
+    records.add(path, run_on("second", late))
+    text = load("wide").headline(records.Rows(records.read(path)))
+    assert "| Default / frozen Inductor | 2.00 | 8.00 (vit, b32) | 2 of 26 |" in text
+    assert "| Tuned / frozen Inductor | not measured |" in text
 
 
 def test_each_call_of_the_wide_suite_lies_where_it_says(load):
-    for name, workload in load("wide").suite().items():
-        assert bool(workload.off_optimum) == bool(workload.profiles), name
+    for name, workload in load("wide").SUITE.items():
+        assert any(map(workload.is_odd, workload.calls)) == bool(workload.profiles), name
         for label, make in workload.calls.items() if workload.profiles else ():
             shape = tuple(make()[0].shape)
             corners = [
@@ -47,7 +74,7 @@ def test_each_call_of_the_wide_suite_lies_where_it_says(load):
             ]
             assert any(all(low <= n <= high for low, n, high in axes) for axes in corners), name
             is_optimum = any(shape == profile["opt_shape"] for profile in workload.profiles)
-            assert is_optimum != (label in workload.off_optimum), (name, label)
+            assert is_optimum != workload.is_odd(label), (name, label)
 
 
 def test_the_traffic_has_hundreds_of_shapes_that_the_buckets_hold(load):
@@ -57,8 +84,56 @@ def test_the_traffic_has_hundreds_of_shapes_that_the_buckets_hold(load):
     assert (max(batches), max(lengths)) <= (traffic.BUCKETS[0][-1], traffic.BUCKETS[1][-1])
 
 
-def test_the_table_of_models_is_that_of_the_sweep(load):
-    sweep = load("model_sweep")
-    results = json.loads(sweep.RESULTS.read_text())
-    assert sweep.table(results) in sweep.PAGE.read_text()
-    assert not sweep.passes({"engines": 2, "in_pytorch": {"aten.conv2d.default": "a reason"}})
+def test_a_model_with_a_heavy_op_in_pytorch_fails_the_sweep(load):
+    row = {"engines": 2, "in_pytorch": {"aten.conv2d.default": "a reason"}}
+    assert not load("model_sweep").passes(row)
+
+
+TASKS = """
+import os, time
+from rig.processes import Task, alone, note
+
+def ticking(path):
+    note(begun=True)
+    while True:
+        with path.open("a") as file:
+            file.write(".")
+        time.sleep(0.01)
+
+def timing(path):
+    while not path.exists():
+        time.sleep(0.01)
+    with alone():
+        time.sleep(0.2)
+        before = path.stat().st_size
+        time.sleep(0.2)
+        note(ticks=path.stat().st_size - before)
+    while path.stat().st_size == before:
+        time.sleep(0.01)
+    with alone(0.2):
+        time.sleep(600)
+
+def crashing(path):
+    note(begun=True)
+    os._exit(7)
+
+def find(path, key):
+    return Task(lambda: globals()[key](path), cores=0)
+"""
+
+
+def test_tasks_are_stopped_while_one_times_and_outlive_its_failure(load, tmp_path, monkeypatch):
+    (tmp_path / "made_up_tasks.py").write_text(TASKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    find = functools.partial(load("made_up_tasks").find, tmp_path / "ticks")
+    rows = {key: {} for key in ("ticking", "timing", "crashing")}
+    for key, noted, _ in load("rig.processes").run({k: find(k) for k in rows}, find, 99, 300):
+        rows[key] |= noted
+        if "failure" in rows["timing"] and "failure" in rows["crashing"]:
+            break
+    assert rows == {
+        "ticking": {"begun": True},
+        "timing": {"ticks": 0, "failure": "timed out"},
+        "crashing": {"begun": True, "failure": "its process ended with status 7"},
+    }

@@ -1,36 +1,40 @@
 """The ways to run a model that the benchmark compares. Each prepares a function to be timed."""
 
 import contextlib
+import dataclasses
 import functools
 import json
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
-from workloads import Call, Workload
 
 import trtcompile
+from rig.measures import median_us, timed
+from rig.processes import alone, clock, note
+from rig.workloads import Call, Workload
 from trtcompile.target.library import trt
 
 Runner = Callable[..., torch.Tensor]
 
+#: Several peers tune at once, so each gets only this many of the cores.
+TUNING_WORKERS = 3
+QUANTIZED = {
+    "int4": {"weight_dtype": torch.int4},
+    "fp8": {"weight_dtype": torch.float8_e4m3fn},
+    "fp8-activations": {"activation_dtype": torch.float8_e4m3fn},
+    "int8": {"weight_dtype": torch.int8},
+}
 
-@dataclass
+
+@dataclasses.dataclass
 class Job:
     workload: Workload
     model: nn.Module
     calls: list[Call]
-    #: Measured while preparing, such as "build_s".
-    facts: dict[str, Any] = field(default_factory=dict)
-
-    @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.facts["build_s"] = time.perf_counter() - start
+    tuning_budget: float
 
     def export(self) -> torch.export.ExportedProgram:
         longest = max((profile["max_shape"][1] for profile in self.workload.profiles), default=0)
@@ -39,26 +43,42 @@ class Job:
 
 
 def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
-    options = {"cache": False, "require_full_compilation": True} | options
     if options.get("activation_dtype"):
         options["calibration_calls"] = job.calls
-    compile_ = functools.partial(trtcompile.compile, **options)
-    if job.workload.profiles:
-        inputs = job.workload.inputs(job.calls[0])
-        if one_profile:
-            union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
-            inputs[0] = trtcompile.Input(**union, dtype=inputs[0].dtype)
-        with job.building():
-            fast = compile_(job.model, inputs)
-    else:
-        program = job.export()
-        with job.building():
-            fast = compile_(program)
-    job.facts["runtime"] = fast.report.runtime
-    job.facts["tuning"] = json.loads(fast.report.to_json())["tuning"]
-    job.facts["plan_bytes"] = sum(len(engine.plan) for engine in fast.engines)
-    job.facts["weight_bytes"] = sum(weight.nbytes for weight in job.model.parameters())
+    inputs = job.workload.inputs(job.calls[0])
+    if one_profile:
+        union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
+        inputs[0] = trtcompile.Input(**union, dtype=inputs[0].dtype)
+    source = (job.model, inputs) if job.workload.profiles else (job.export(),)
+    fast, seconds = timed(trtcompile.compile, *source, cache=False, **options)
+    report = fast.report
+    note(
+        build_s=seconds,
+        plan_bytes=sum(engine.plan_bytes for engine in report.engines),
+        weight_bytes=sum(weight.nbytes for weight in job.model.parameters()),
+        in_pytorch=len(report.fallbacks),
+        repairs=list(map(str, report.repairs)),
+        tuning=json.loads(report.to_json())["tuning"],
+    )
     return fast
+
+
+def tuned(job: Job, **options: Any) -> Runner:
+    """The tuner takes timings of its own, for which it must be alone too."""
+    from trtcompile.trials.tuning import bench, search
+
+    timer = bench.median_microseconds
+
+    def timed_alone(run: Callable[[], Any], *rest: Any) -> float:
+        run()  # loads the engines, or has Inductor compile
+        with alone():
+            return timer(run, *rest)
+
+    with (
+        mock.patch.object(bench, "median_microseconds", timed_alone),
+        mock.patch.object(search, "affordable_workers", lambda *_: TUNING_WORKERS),
+    ):
+        return ours(job, tune=True, tuning_budget=job.tuning_budget, **options)
 
 
 def our_backend(job: Job) -> Runner:
@@ -107,9 +127,9 @@ def torch_tensorrt(job: Job) -> Runner:
     program, (first, *_) = job.export(), job.calls
     profiles = list(job.workload.profiles)
     inputs = [peer.Input(profiles=profiles, dtype=first[0].dtype)] if profiles else list(first)
-    with job.building():
-        compiled = peer.dynamo.compile(program, arg_inputs=inputs, min_block_size=1)
-    job.facts["runtime"] = "cpp" if peer.ENABLED_FEATURES.torch_tensorrt_runtime else "python"
+    compiled, seconds = timed(peer.dynamo.compile, program, arg_inputs=inputs, min_block_size=1)
+    runtime = "cpp" if peer.ENABLED_FEATURES.torch_tensorrt_runtime else "python"
+    note(build_s=seconds, runtime=runtime, version=peer.__version__)
 
     @contextlib.contextmanager
     def steady(call: Call) -> Iterator[Runner]:
@@ -124,39 +144,42 @@ def torch_tensorrt(job: Job) -> Runner:
         with steady(call) as pinned:
             return pinned(*call)
 
-    def seconds(graphs: bool) -> float:
+    def total_us(graphs: bool) -> float:
         peer.runtime.set_cudagraphs_mode(graphs)
-        times = []
+        total = 0.0
         for call in job.calls:
             with steady(call) as pinned:
-                for _ in range(20):
-                    start = time.perf_counter()
-                    pinned(*call)
-                    torch.cuda.synchronize()
-                    times.append(time.perf_counter() - start)
-        return sum(sorted(times)[:-10])
+                total += median_us(functools.partial(pinned, *call))
+        return total
 
     run.steady = steady
-    run.tune = lambda: peer.runtime.set_cudagraphs_mode(min((False, True), key=seconds))
+    run.choose = lambda: peer.runtime.set_cudagraphs_mode(min((False, True), key=total_us))
     return run
+
+
+def torch_tensorrt_fixed(job: Job) -> Runner:
+    """Compiled for the one shape, as Inductor is."""
+    job.workload = dataclasses.replace(job.workload, profiles=())
+    return torch_tensorrt(job)
 
 
 def bare(job: Job) -> Runner:
     """ONNX, TensorRT's parser and a replayed graph: no checks, no copies, no fresh outputs."""
     onnx = torch.onnx.export(job.export(), job.calls[0], verbose=False).model_proto
     serialized, logger = onnx.SerializeToString(), trt.Logger(trt.Logger.ERROR)
-    with job.building():
-        builder = trt.Builder(logger)
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
-        if not parser.parse(serialized):
-            raise RuntimeError(parser.get_error(0))
-        source, target = network.get_input(0).name, network.get_output(0).name
-        for shapes in job.workload.profiles:
-            profile = builder.create_optimization_profile()
-            profile.set_shape(source, *shapes.values())
-            config.add_optimization_profile(profile)
-        plan = builder.build_serialized_network(network, config)
+    start = clock()
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    if not parser.parse(serialized):
+        raise RuntimeError(parser.get_error(0))
+    source, target = network.get_input(0).name, network.get_output(0).name
+    for shapes in job.workload.profiles:
+        profile = builder.create_optimization_profile()
+        profile.set_shape(source, *shapes.values())
+        config.add_optimization_profile(profile)
+    plan = builder.build_serialized_network(network, config)
+    note(build_s=clock() - start)
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan)
     settings = engine.create_runtime_config()
@@ -213,16 +236,18 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "inductor-graph": inductor_graph,
     "inductor-best": inductor_best,
     "torch-tensorrt": torch_tensorrt,
+    "torch-tensorrt-fixed": torch_tensorrt_fixed,
     "bare": bare,
     "trtcompile": ours,
-    "trtcompile-tuned": functools.partial(ours, tune=True, require_full_compilation=False),
-    "trtcompile-tuned-tensorrt": functools.partial(ours, tune=True),
+    "trtcompile-tuned": tuned,
+    "trtcompile-tuned-tensorrt": functools.partial(tuned, require_full_compilation=True),
     "trtcompile-python": functools.partial(ours, runtime="python"),
     "trtcompile-one-profile": functools.partial(ours, one_profile=True),
-    "trtcompile-int8": functools.partial(ours, weight_dtype=torch.int8),
-    "trtcompile-int4": functools.partial(ours, weight_dtype=torch.int4),
-    "trtcompile-fp8": functools.partial(ours, weight_dtype=torch.float8_e4m3fn),
-    "trtcompile-fp8-activations": functools.partial(ours, activation_dtype=torch.float8_e4m3fn),
     "trtcompile-backend": our_backend,
     "dynamo-alone": dynamo_alone,
+    # These have no checks but the benchmark's own, which saves minutes at the 8B size.
+    **{
+        f"trtcompile-{name}": functools.partial(ours, verify=False, **options)
+        for name, options in {"unchecked": {}, **QUANTIZED}.items()
+    },
 }

@@ -1,0 +1,1 @@
+"""What the benchmarks share: models, peers, processes, clocks, records and tables."""

@@ -1,0 +1,81 @@
+"""How a task measures time, error and GPU memory."""
+
+import contextlib
+import gc
+import statistics
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from rig.processes import alone, clock, note
+from rig.workloads import DEVICE
+
+#: A timing takes at least this many calls and this long. The first quarter only warms the GPU.
+MIN_CALLS, MIN_SECONDS = 16, 0.2
+#: The `error` above which a result is wrong. bfloat16 has three bits fewer than float16.
+MAX_ERROR = {torch.float32: 0.02, torch.float16: 0.02, torch.bfloat16: 0.16}
+
+synchronize = torch.get_device_module(DEVICE).synchronize
+
+
+def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    """The result, and the seconds until this thread's stream has computed it."""
+    start = clock()
+    result = work(*args, **kwargs)
+    if DEVICE == "cuda":
+        torch.cuda.current_stream().synchronize()
+    return result, clock() - start
+
+
+def median_us(
+    call: Callable[[], Any], before: Callable[[], Any] = list, least: int = MIN_CALLS
+) -> float:
+    """The wall time of one call and a synchronization, with the machine to itself."""
+    times: list[float] = []
+    with alone():
+        end = time.perf_counter() + MIN_SECONDS
+        while len(times) < least or time.perf_counter() < end:
+            before()
+            synchronize()
+            start = time.perf_counter()
+            call()
+            synchronize()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 4 :]) * 1e6
+
+
+def time_ratio(first: Callable[[], Any], second: Callable[[], Any]) -> float:
+    """They take turns, so that drift slows both alike."""
+    with alone():
+        return statistics.median(median_us(first) / median_us(second) for _ in range(3))
+
+
+def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference, as a share of that of `expected`. For a NaN it is huge."""
+    norm = expected.double().norm().clamp_min(1e-6)
+    return ((actual.double() - expected.double()).norm() / norm).nan_to_num(1e30, 1e30).item()
+
+
+def used_bytes() -> int:
+    """By all processes on the GPU, so only a difference within `alone` means anything."""
+    gc.collect()
+    synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+@contextlib.contextmanager
+def noting_gpu_bytes(fast: Any, besides: int = 0) -> Iterator[None]:
+    """The block frees a compiled module. What that gives back, less scratch, is `gpu_bytes`."""
+    scratch, alive = fast.serving_stats()["bytes"]["scratch"], weakref.ref(fast)
+    del fast
+    with alone():
+        before = used_bytes()
+        yield
+        freed = before - used_bytes()
+    assert alive() is None, "the module was not freed"
+    note(gpu_bytes=freed - scratch - besides, scratch_bytes=scratch)
