@@ -219,7 +219,8 @@ def _mask_tie(graph: fx.Graph, symbols: Symbols, limit: Limit) -> Limit | None:
 def _too_many_traces(reason: str) -> ProfileError:
     return ProfileError(
         f"The profiles need more than {MAX_SPLITS} further traces of the model. {reason} Declare "
-        "only the sizes that you need, or rewrite that code so that it takes any size."
+        "only the sizes that you need, or rewrite that code so that it takes any size: for "
+        "example, torch.sym_int(n) and n ** 0.5 in place of int(n) and math.sqrt(n)."
     )
 
 

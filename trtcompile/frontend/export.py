@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,21 +13,26 @@ import sympy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtcompile.artifact import structure
 from trtcompile.errors import TrtCompileError
-from trtcompile.frontend import operand_types
+from trtcompile.frontend import idioms, operand_types
 from trtcompile.frontend.attributes import Changes, make_buffer
+from trtcompile.frontend.caller import is_users
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.guards import noting_comparisons
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
 from trtcompile.frontend.replica import cloned, replica
 from trtcompile.frontend.state import tracing_inner_assignments
 from trtcompile.frontend.trace_shapes import candidate_shapes, count_specializations, dynamic_axes
+from trtcompile.frontend.unlifting import functional_graph
+from trtcompile.frontend.value_tests import NeedsBothBranches, Site, ValueTests
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.table import InputSpec, ProfileTable
 from trtcompile.torch_internals import IntWrapper, own_buffers, pytree, rnns_as_loops
+from trtcompile.trials.samples import samples
 
 
 class Untraceable(TrtCompileError):
@@ -74,26 +80,52 @@ def export(
                 failures.append((shapes, error))
         if traces and not traces[-1][0]:
             break
+        if not traces and _value_read_by(failures[-1][1]):  # other shapes would not help
+            break
     if traces:
         return min(traces, key=lambda pair: pair[0])[1]
-    shapes, cause = failures[1]
+    shapes, cause = failures[1]  # the first shapes, with torch's own choice of attention
+    raise Untraceable(_explanation(model, declaration, table, shapes, cause)) from cause
+
+
+def _explanation(
+    model: nn.Module,
+    declaration: Declaration,
+    table: ProfileTable,
+    shapes: tuple[Shape, ...],
+    cause: Exception,
+) -> str:
     given = ", ".join(
         f"{spec.name} {shape}" for spec, shape in zip(table.inputs, shapes, strict=True)
     )
-    given = given or "constants alone"
+    problem = (
+        f"torch.export could not trace {type(model).__name__} for {given or 'constants alone'}."
+    )
+    use_dynamo = (
+        "use torch.compile(backend='trtcompile'), which runs in Python what it cannot trace"
+    )
+    if site := _value_read_by(cause):
+        return (
+            f"{problem} Its Python code depends on the values of a tensor at {site}. Write that "
+            f"with torch.where or torch.cond, or {use_dynamo}."
+        )
     if shape := next(filter(_is_shape, declaration.arguments.values()), None):
         fix = f"If {shape} is the shape of a tensor, write Input({shape})."
     elif operand_types.is_about_types(str(cause)):
         fix = f"An op may have got the wrong type. {operand_types.advice(table.inputs)}"
     else:
-        fix = (
-            "Check that the model takes such inputs, or use torch.compile(backend='trtcompile'), "
-            "which runs in Python what it cannot trace."
-        )
-    raise Untraceable(
-        f"torch.export could not trace {type(model).__name__} for {given}. {fix}\n"
-        f"{type(cause).__name__}: {cause}"
-    ) from cause
+        fix = f"Check that the model takes such inputs, or {use_dynamo}."
+    return f"{problem} {fix}\n{type(cause).__name__}: {cause}"
+
+
+def _value_read_by(error: Exception) -> Site | None:
+    """The user's line that needed the values of a tensor, if that is why a trace failed."""
+    if isinstance(error, NeedsBothBranches):
+        return error.args[0]
+    if not isinstance(error, GuardOnDataDependentSymNode):
+        return None
+    frames = [(x.f_code.co_filename, line) for x, line in traceback.walk_tb(error.__traceback__)]
+    return next((Site(*frame) for frame in reversed(frames) if is_users(frame[0])), None)
 
 
 def _trace(
@@ -102,10 +134,10 @@ def _trace(
     table: ProfileTable,
     shapes: tuple[Shape, ...],
     device: torch.device,
-    as_loops: bool,
+    again: bool,
 ) -> Trace:
-    """Torch infers an RNN's shapes by unrolling it, unless it is traced `as_loops`."""
-    as_loops = as_loops or any(isinstance(module, nn.RNNBase) for module in model.modules())
+    """`again`, after a trace that fixed a size, it keeps `len(x)` and an RNN's length symbolic."""
+    as_loops = again or any(isinstance(module, nn.RNNBase) for module in model.modules())
     pairs = zip(table.inputs, shapes, declaration.variables, strict=True)
     values = [_example(spec, shape, leaf, device) for spec, shape, (_, leaf) in pairs]
     dynamic = torch.export.ShapesCollection()
@@ -114,7 +146,7 @@ def _trace(
         dynamic[value] = dict.fromkeys(dynamic_axes(spec), Dim.AUTO) if spec.dtype else Dim.AUTO
     args, kwargs = declaration.call(values, plain=True)
 
-    def run_export(state: Collection[str] = ()) -> Trace:
+    def run_export(tests: ValueTests | None, state: Collection[str] = ()) -> Trace:
         changes = Changes()
         with (
             _exportable(model, as_loops, state) as (copied, originals),
@@ -122,6 +154,10 @@ def _trace(
             tracing_inner_assignments(copied),
             _passing_objects(copied, declaration) as outputs,
             noting_comparisons() as compared,
+            idioms.tracing_data_attribute(),
+            idioms.without_causal_detection(copied),
+            idioms.tracing_len(copied) if again else nullcontext(),
+            tests.assumed() if tests else nullcontext(),
         ):
             _name_keywords(copied, kwargs)
             program = torch.export.export(copied, args, kwargs, dynamic_shapes=dynamic)
@@ -134,13 +170,23 @@ def _trace(
     with rnns_as_loops() if as_loops else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in an RNN's loop
-        trace = run_export()
+        tests = None
+        try:
+            trace = run_export(tests)
+        except GuardOnDataDependentSymNode:
+            leaves = [leaf for _, leaf in declaration.variables]
+            tests = ValueTests(model, declaration, samples(table, shapes, leaves, device))
+            if not tests.outcomes:
+                raise
+            trace = run_export(tests)
         # An attribute that is read and then replaced is a buffer in all but name.
         state = trace.changes.alike & trace.program.constants.keys() if trace.changes else set()
         is_mistraced = may_be_mistraced(trace.program.graph)
         if is_mistraced or state:
             with Respelled() if is_mistraced else nullcontext():
-                trace = run_export(state)
+                trace = run_export(tests, state)
+    if tests:
+        tests.check(functional_graph(trace.program, retrace=False))
     return trace
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trtcompile.frontend.exported import as_traced, user_inputs
-from trtcompile.profiles.symbols import axis_symbol
+from trtcompile.profiles.symbols import axis_symbol, to_sympy
 from trtcompile.profiles.table import ProfileTable, is_static
 from trtcompile.torch_internals import original_symbol, saved_guards
 
@@ -74,11 +74,14 @@ def specializations(program: ExportedProgram, table: ProfileTable, all_ties: boo
         if isinstance(guard.expr, sympy.Eq) and guard.expr.free_symbols <= axes.keys()
         if (origin := _origin(guard.sloc)) and not origin.startswith(_OURS)
     }
-    fixed = [sympy.Eq(axis, int(size)) for axis, size in sizes.items() if str(size).isdigit()]
+    fixed = [sympy.Eq(axis, int(size)) for axis, size in sizes.items() if to_sympy(size).is_number]
     tied = [x for x in equations if all(side.is_Symbol for side in x.args)]
-    found = [Guard(x, equations.get(x, "code that needs a fixed size")) for x in fixed + tied]
-    first: dict[str, sympy.Symbol] = {}
-    pairs = ((axis, first.setdefault(str(size), axis)) for axis, size in traced.items())
+    # An equation such as 2 * s == 32, from int(2 * x.shape[0]), also fixes its one axis.
+    by_axes = {frozenset(x.free_symbols): origin for x, origin in reversed(equations.items())}
+    unknown = "code that needs a fixed size"
+    found = [Guard(x, by_axes.get(frozenset(x.free_symbols), unknown)) for x in fixed + tied]
+    first: dict[sympy.Expr, sympy.Symbol] = {}
+    pairs = ((axis, first.setdefault(to_sympy(size), axis)) for axis, size in traced.items())
     return found + [Guard(sympy.Eq(a, b), "") for a, b in pairs if all_ties and a != b]
 
 

@@ -61,6 +61,14 @@ def disposable(
     )
 
 
+def global_scopes(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of the functions that the model holds or names, except Python's and torch's."""
+    owned = _reachable([model]).values()
+    reached = [*owned, *_reachable(_named_by_code(owned)).values()]
+    scopes = {id(x.__globals__): x.__globals__ for x in reached if type(x) is FunctionType}
+    return [scope for scope in scopes.values() if not _is_library(scope.get("__name__", ""))]
+
+
 def cloned(x: torch.Tensor) -> torch.Tensor:
     """A copy with memory of its own, which is a parameter if `x` is."""
     data = x.detach().clone()

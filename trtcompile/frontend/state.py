@@ -30,7 +30,7 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
 
     def write(module: nn.Module, args: Any, outputs: Any) -> Any:
         for owner, name, old in held:
-            if _is_same_view(owner.get(name), old):  # as after `self.table = self.table.to(x)`
+            if is_same_view(owner.get(name), old):  # as after `self.table = self.table.to(x)`
                 owner[name] = old
         # A buffer that gets another shape is a table that the model rebuilds when it needs to.
         assigned = [
@@ -53,7 +53,7 @@ def tracing_inner_assignments(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _is_same_view(new: Any, old: torch.Tensor) -> bool:
+def is_same_view(new: Any, old: torch.Tensor) -> bool:
     def place(x: torch.Tensor) -> list[Any]:
         return [storage_id(x), *map(to_sympy, (x.storage_offset(), *x.stride()))]
 

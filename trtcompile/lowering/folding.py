@@ -16,6 +16,8 @@ _FREE_BYTES = 1 << 20
 
 def fold_constants(graph: fx.Graph, keep: kinds.Predicate = lambda node: False) -> None:
     for node in facts.calls(graph):
+        if _is_true_assertion(node):
+            graph.erase_node(node)
         if keep(node) or not _is_foldable(node):
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), facts.constant)
@@ -33,6 +35,11 @@ def fold_constants(graph: fx.Graph, keep: kinds.Predicate = lambda node: False) 
             if not source.users:  # free each intermediate at once; they are as large as weights
                 facts.constant.pop(source)
                 graph.erase_node(source)
+
+
+def _is_true_assertion(node: fx.Node) -> bool:
+    is_assertion = kinds.packet(node.target) is kinds.aten._assert_async
+    return is_assertion and bool(facts.constant(node.args[0]))
 
 
 def _is_foldable(node: fx.Node) -> bool:
