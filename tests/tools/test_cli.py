@@ -80,10 +80,33 @@ def test_shapes_as_people_type_them(typed):
         assert building._profile(["a", *words]) == ("a", {"x": [(1, 1, 1), (3, 3, 3)]})
 
 
+@pytest.mark.parametrize("typed", ["x=1,3 y=4", "x=1x3,y=4", "x=(1, 3), y=[4]"])
+def test_a_profile_without_a_name_in_one_word(typed):
+    assert building._profile([typed]) == (None, {"x": [(1,) * 3, (3,) * 3], "y": [(4,) * 3]})
+
+
 def test_options_as_people_type_them():
     typed = "cache=0 verify=1 tune=True cuda_graphs=false min_block_size=1 profiling_verbosity=none"
     parsed = parsing.options(typed.split())
     assert list(map(repr, parsed.values())) == ["False", "True", "True", "False", "1", "'none'"]
+    for typed, expected in [
+        ("precision=BF16", torch.bfloat16),
+        ("weight_dtype=fp8", torch.float8_e4m3fn),
+        ("workspace_size=1e9", 10**9),
+        ("unquantized_modules=lm_head", ["lm_head"]),
+        ("torch_executed_ops=[aten.mul, aten.add.Tensor]", ["aten.mul", "aten.add.Tensor"]),
+        ('torch_executed_ops=["aten.mul"]', ["aten.mul"]),
+        ("compute_capabilities=8.6,sm_89,120,current", ["8.6", "8.9", "12.0", "current"]),
+    ]:
+        assert repr(*parsing.options([typed]).values()) == repr(expected)
+
+
+def test_import_takes_a_file(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "users_ops.py").write_text("print('registered')")
+    assert (
+        run(f"bench model.trtc --device cpu --import {tmp_path}/users_ops.py")[1] == "registered\n"
+    )
 
 
 def test_build_with_buckets(run, folder):
@@ -161,7 +184,7 @@ def test_doctor(run):
         ("build model.trtc -o x", "as an exported program"),
         ("build model.pt2 -o absent/x", "no folder absent"),
         ("build model.pt2 -o x", "no upper bound"),
-        ("build model.pt2 -o x --profile x=1,3", "must be a name"),
+        ("build model.pt2 -o x --profile a", "followed by INPUT=SHAPE"),
         ("build model.pt2 -o x --profile a y=1,3", "no input 'y', only x, extra['bias']"),
         ("build model.pt2 -o x --profile a x=1:2,3", "neither a size nor"),
         ("build model.pt2 -o x --profile a x=3:2:4,3", "not in the order"),
@@ -182,6 +205,7 @@ def test_doctor(run):
         ("build model.pt2 -o x --import absent_module", "Cannot import absent_module"),
         ("inspect model.pt2", "not saved by trtcompile"),
         ("inspect absent.trtc", "No such file"),
+        ("inspect .", "is a folder. Give a file, such as"),
         ("extract model.trtc -o model.pt2", "File exists"),
         ("bench model.trtc --calls 0", "1 or more"),
         ("bench model.trtc --device cpu", "only on a GPU"),

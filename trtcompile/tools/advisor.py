@@ -145,7 +145,9 @@ def _cluster(points: np.ndarray, counts: np.ndarray, limit: int) -> list[np.ndar
 def _best_cut(points: np.ndarray, weights: np.ndarray) -> tuple[float, Any]:
     """How much variance the best cut removes, and which points lie below it."""
     best: tuple[float, Any] = (0.0, None)
-    for axis in points.T if len(points) > 1 else ():
+    if len(points) < 2:
+        return best
+    for axis in points.T:
         order = axis.argsort()
         mass, moment = weights[order].cumsum(), (points * weights[:, None])[order].cumsum(0)
         low, high = mass[:-1], mass[-1] - mass[:-1]

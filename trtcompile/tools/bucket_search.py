@@ -45,7 +45,9 @@ def _ladders(column: np.ndarray, weights: np.ndarray, limit: int) -> list[list[i
 
 
 def _choices(options: Sequence[list[list[int]]], limit: int) -> Iterator[list[list[int]]]:
+    """Each way to pick one ladder for every axis, with `limit` combinations of buckets at most."""
     if not options:
         yield []
-    for ladder in options[0][:limit] if options else ():
+        return
+    for ladder in options[0][:limit]:
         yield from ([ladder, *rest] for rest in _choices(options[1:], limit // len(ladder)))

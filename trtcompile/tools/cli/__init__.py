@@ -60,13 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub.add_argument
 
-    model: dict[str, Any] = {"type": Path, "help": "a file written by save() or `trtcompile build`"}
+    model: dict[str, Any] = {
+        "type": _saved_model,
+        "help": "a file written by save() or `trtcompile build`",
+    }
     runtime = {"choices": ("auto", "cpp", "python"), "default": "auto", "help": "(default: auto)"}
     device = {"default": "cuda", "help": "the GPU to use, such as cuda:1"}
     weights = {"metavar": "PATH", "help": "safetensors, for a file that was saved without weights"}
     repeated: dict[str, Any] = {"action": "append", "default": []}
+    extended: dict[str, Any] = {"action": "extend", "default": [], "nargs": "+"}
     imports = repeated | {"dest": "imports", "metavar": "MODULE"}
-    imports["help"] = "a Python module that registers custom ops or converters; repeatable"
+    imports["help"] = "a Python module or file that registers custom ops or converters; repeatable"
 
     add = command(build, _BUILD_EXAMPLE)
     add("program", type=Path, help="a file written by torch.export.save(), which you trust")
@@ -75,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         "--profile",
         nargs="+",
         metavar=("NAME", "INPUT=SHAPE"),
-        help="a profile's name and shapes; repeatable, in the order of selection",
+        help="a profile's name, if any, and shapes; repeatable, in the order of selection",
         **repeated,
     )
     for flag, value, meaning in (
@@ -84,14 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--multiple-of", "INPUT:AXIS=STEP", "allow only multiples of STEP"),
         ("--shared-dims", "INPUT:AXIS=LABEL", "axes with one label have one size"),
     ):
-        add(
-            flag,
-            metavar=value,
-            help=f"{meaning}; repeatable",
-            nargs="+",
-            action="extend",
-            default=[],
-        )
+        add(flag, metavar=value, help=f"{meaning}; repeatable", **extended)
     add(
         "--option",
         metavar="NAME=VALUE",
@@ -141,9 +138,19 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _saved_model(text: str) -> Path:
+    if parts := sorted(Path(text).glob("*.trtc")):  # as in the folder of a generator
+        names = " or ".join(map(str, parts))
+        raise argparse.ArgumentTypeError(f"{text} is a folder. Give a file, such as {names}")
+    return Path(text)
+
+
 def _import(name: str) -> None:
-    if "" not in sys.path:
-        sys.path.append("")  # the current folder, as `python -m` has it
+    folder = ""  # the current one, as `python -m` has it
+    if name.endswith(".py") and (path := Path(name)).is_file():
+        folder, name = str(path.parent), path.stem
+    if folder not in sys.path:
+        sys.path.append(folder)
     try:
         importlib.import_module(name)
     except (ImportError, TypeError, ValueError) as error:

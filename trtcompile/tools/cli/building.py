@@ -23,7 +23,9 @@ def build(arguments: Any) -> None:
     """Compile an exported program (.pt2) to a saved model."""
     options = parsing.options(arguments.option)
     if arguments.compute_capability:
-        options["compute_capabilities"] = arguments.compute_capability
+        options["compute_capabilities"] = parsing.capabilities(
+            ",".join(arguments.compute_capability)
+        )
     settings = Options.parse(options)
     profiles, keywords = list(map(_profile, arguments.profile)), parsing.input_keywords(arguments)
     if arguments.no_weights and not (torch.cuda.is_available() and settings.refittable):
@@ -65,6 +67,7 @@ def _read_program(path: Path) -> torch.export.ExportedProgram:
             return torch.export.load(file)
         except Exception as error:  # torch has no one kind for a bad file
             cause = str(error.__context__ or error).partition("\n")[0]
+            cause = cause.partition(". Please check the warnings")[0]  # which are silenced
             raise TrtCompileError(
                 f"torch {torch.__version__} cannot load {path} as an exported program ({cause}). "
                 "Write it with torch.export.save(), and --import what defines its custom ops."
@@ -73,10 +76,11 @@ def _read_program(path: Path) -> torch.export.ExportedProgram:
 
 def _profile(words: list[str]) -> _Profile:
     name, *shapes = words
-    if "=" in name or not shapes:
-        raise TrtCompileError(f"--profile {name} must be a name, followed by INPUT=SHAPE.")
-    given = parsing.assignments(shapes, f"--profile {name}")
-    return name, {key: parsing.shape(key, text) for key, text in given.items()}
+    if "=" in name:
+        return None, parsing.shapes(words, "--profile")
+    if not shapes:
+        raise TrtCompileError(f"--profile {name} must be followed by INPUT=SHAPE.")
+    return name, parsing.shapes(shapes, f"--profile {name}")
 
 
 def _declare(program: Any, profiles: list[_Profile], keywords: dict[str, dict[str, Any]]) -> Any:

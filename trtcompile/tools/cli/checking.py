@@ -2,27 +2,18 @@
 
 from typing import Any
 
-import torch
-
-import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.profiles.input import profile_label
 from trtcompile.runtime import cuda
+from trtcompile.tools.cli.loading import load_on_gpu
 
 
 def check(arguments: Any) -> None:
     """Compare a saved model's engines, on this GPU, with PyTorch's results from compile time."""
-    if not (arguments.device.startswith("cuda") and torch.cuda.is_available()):
-        raise TrtCompileError("Engines are checked only on a GPU. See `trtcompile doctor`.")
-    module = trtcompile.load(
-        arguments.model,
-        device=arguments.device,
-        runtime=arguments.runtime,
-        weights=arguments.weights,
-    )
+    module = load_on_gpu(arguments)
     names, failed, unchecked = module.profile_table.names, 0, 0
     print(f"On {cuda.describe(module.placement.device)}:")
-    served = (variant.profiles for variant in module.artifact.variants for _ in variant.engines)
+    served = (variant.profiles for variant in module.variants for _ in variant.engines)
     for engine, profiles in zip(module.engines, served, strict=True):
         failures = engine.check(again=True)
         covered = {check.call.profile for check in engine.artifact.checks}

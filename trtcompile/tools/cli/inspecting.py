@@ -41,7 +41,8 @@ def inspect(arguments: Any) -> None:
             for spec in table.inputs
             for axis, sizes in (spec.buckets.axes if spec.buckets else ())
         ]
-        rows |= {"buckets": " ".join(buckets)} if buckets else {}
+        if buckets:
+            rows["buckets"] = " ".join(buckets)
         rows |= {f"condition {i}": condition.text for i, condition in enumerate(table.conditions)}
         rows |= _variants(document)
         rows |= {x["name"]: _bindings(x) for x in document["engines"]}
@@ -91,7 +92,7 @@ def _weights(document: Any) -> str:
     kind = "frozen"
     if weights := document.get("weights"):
         kind = "left out; load() takes them" if weights["absent"] else "refittable"
-    return kind + ", and can be streamed" * document["options"].get("stream_weights", False)
+    return f"{kind}, and can be streamed" if document["options"].get("stream_weights") else kind
 
 
 def _variants(document: Any) -> dict[str, str]:

@@ -14,6 +14,7 @@ from trtcompile.profiles.input import Range
 
 _WORDS = {"true": True, "false": False, "none": None}
 _SWITCHES = {"1": True, "yes": True, "on": True, "0": False, "no": False, "off": False}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 
 
 def assignments(words: Iterable[str], what: str) -> dict[str, str]:
@@ -38,7 +39,19 @@ def options(texts: Sequence[str]) -> dict[str, Any]:
     return {name: _option(name, text) for name, text in assignments(texts, "--option").items()}
 
 
-def shape(name: str, text: str) -> list[Range]:
+def capabilities(text: str) -> list[str]:
+    """Of `8.6,8.9`, `sm_89` or `["8.9"]`."""
+    return [re.sub(r"^(?:sm_?)?(\d+)(\d)$", r"\1.\2", name) for name in _names(text)]
+
+
+def shapes(words: Iterable[str], what: str) -> dict[str, list[Range]]:
+    """By input. One word may give several, as in `x=1,3,y=4`."""
+    between = re.compile(r"(?<=[\d)\]])[\s,]+(?=[A-Za-z_][^\s,=]*=)")
+    given = assignments((part for word in words for part in between.split(word)), what)
+    return {name: _shape(name, text) for name, text in given.items()}
+
+
+def _shape(name: str, text: str) -> list[Range]:
     axes = []
     for axis in _items(text):
         sizes = axis.split(":")
@@ -75,6 +88,12 @@ def _items(text: str) -> list[str]:
     return re.split(r"\s*[,xX]\s*|\s+", text.removesuffix(",")) if text else []
 
 
+def _names(text: str) -> list[str]:
+    """Of `a,b`, `[a, b]` or `["a", "b"]`."""
+    names = (name.strip(" '\"") for name in text.strip("[]() ").split(","))
+    return [name for name in names if name]
+
+
 def _value(text: str) -> Any:
     """JSON, a word or a number of Python's, or else the text."""
     for parse in (json.loads, float):
@@ -86,12 +105,17 @@ def _value(text: str) -> Any:
 def _option(name: str, text: str) -> Any:
     if name in ("cache_dir", "debug_dir"):
         return text
-    if name == "compute_capabilities" or (name == "torch_executed_ops" and text[:1] != "["):
-        return [item.strip() for item in text.split(",")]
-    if isinstance(dtype := vars(torch).get(text.removeprefix("torch.")), torch.dtype):
+    if name == "compute_capabilities":
+        return capabilities(text)
+    if name in ("torch_executed_ops", "unquantized_modules"):
+        return _names(text)
+    dtype = vars(torch).get(_DTYPES.get(text.lower(), text.removeprefix("torch.")))
+    if isinstance(dtype, torch.dtype):
         return dtype
     # Only the option knows whether 1 is a number or a switch, and whether "none" is a string.
     readings = [_value(text), _SWITCHES.get(text.lower(), text)]
+    if isinstance(readings[0], float) and readings[0].is_integer():  # such as 1e9
+        readings.append(int(readings[0]))
     for reading in readings:
         with contextlib.suppress(TrtCompileError):
             Options.parse({name: reading})

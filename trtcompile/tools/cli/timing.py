@@ -10,21 +10,14 @@ import torch
 import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.profiles.examples import made_up
+from trtcompile.tools.cli.loading import load_on_gpu
 from trtcompile.tools.cli.terminal import print_rows
 
 
 def bench(arguments: Any) -> None:
     """Measure a saved model's latency on each profile, on made-up inputs."""
     graphs = {} if arguments.cuda_graphs is None else {"cuda_graphs": arguments.cuda_graphs}
-    if not (arguments.device.startswith("cuda") and torch.cuda.is_available()):
-        raise TrtCompileError("Engines are timed only on a GPU. See `trtcompile doctor`.")
-    module = trtcompile.load(
-        arguments.model,
-        device=arguments.device,
-        runtime=arguments.runtime,
-        weights=arguments.weights,
-        **graphs,
-    )
+    module = load_on_gpu(arguments, **graphs)
     table, placement = module.profile_table, module.placement
     wanted = [int(x) if x.isdecimal() and x not in table.names else x for x in arguments.profile]
     if "auto" in wanted:
