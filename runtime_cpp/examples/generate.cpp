@@ -27,7 +27,7 @@ int main(int argc, char** argv) try {
   trtcompile::Model model(argv[1]);
   const auto cache = model.buffers();  // each is [batch, heads, slots, head size]
   if (cache.empty()) throw std::runtime_error("The model has no KV cache.");
-  // The engine would drop a write past the end, and give no error.
+  // The engine gives no error for a write past the end.
   if (const int64_t slots = cache[0].value.shape[2]; count > slots - (argc - 3)) {
     throw std::runtime_error("The cache has only " + std::to_string(slots) + " slots.");
   }
@@ -37,7 +37,8 @@ int main(int argc, char** argv) try {
   trtcompile::DeviceBuffer ids;
   for (int64_t step = 0, start = 0; step < count; ++step) {
     const auto length = static_cast<int64_t>(tokens.size());
-    if (step < 2) ids = trtcompile::DeviceBuffer(length * sizeof(int64_t));
+    const size_t bytes = tokens.size() * sizeof(int64_t);
+    if (ids.size() != bytes) ids = trtcompile::DeviceBuffer(bytes);
     ids.upload(tokens.data());
     // The prompt selects the profile for prefill, and a single token that for decoding.
     model.run(

@@ -60,7 +60,7 @@ class Settings {
 struct Handle {
   std::shared_ptr<Workspace> workspace;
   Delegate delegate;
-  /// Whether the options of its load named a profile, which those of the process do not change.
+  /// The profile that the options of its load named. It overrides that of the process.
   std::optional<int> own_profile = std::nullopt;
 };
 
@@ -80,12 +80,13 @@ class Backend final : public et::BackendInterface {
 
   et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* opaque,
                     et::Span<et::EValue*> values) const override {
-    auto& [workspace, delegate, own_profile] = *static_cast<Handle*>(opaque);
-    return guarded([&, &delegate = delegate, own = own_profile] {
+    Handle& handle = *static_cast<Handle*>(opaque);
+    return guarded([&] {
       std::unique_lock lock(mutex_);
-      const int profile = own ? *own : settings_.profile(delegate.model());
+      const int profile =
+          handle.own_profile ? *handle.own_profile : settings_.profile(handle.delegate.model());
       lock.unlock();
-      delegate.run(values, profile);
+      handle.delegate.run(values, profile);
     });
   }
 
@@ -114,7 +115,9 @@ class Backend final : public et::BackendInterface {
  private:
   std::unique_ptr<Handle> load(et::BackendInitContext& context, const et::FreeableBuffer& header,
                                et::ArrayRef<et::CompileSpec> specs) const {
-    Settings own, settings = (std::lock_guard(mutex_), settings_);
+    std::unique_lock lock(mutex_);
+    Settings own, settings = settings_;
+    lock.unlock();
     for (const et::BackendOption& option : context.runtime_specs()) {
       own.set(option);
       settings.set(option);

@@ -1,6 +1,8 @@
 // Padding follows trtcompile/artifact/padding.py.
 #include "call.h"
 
+#include "../cuda.h"
+
 namespace trtcompile::model {
 
 /// Has an engine write straight into the caller's memory, unless the output is to be cut.
@@ -72,16 +74,24 @@ void Call::run(const Input* inputs, std::vector<Output>& outputs) {
 }
 
 void Call::rehearse() {
+  const SavedVariant& saved = route_.variant->saved;
   std::vector<Input> inputs;
-  std::vector<Output> outputs;
-  for (const InputSpec& spec : route_.variant->saved.table.inputs()) {
-    Input& input = inputs.emplace_back(Input{nullptr, route_.shapes[inputs.size()], spec.dtype});
-    if (spec.dtype == DType::kInteger) continue;
-    const View zeros = temporary(input.shape, spec.dtype);
+  // The model keeps its temporaries for good. An input that it writes to may be a whole KV cache.
+  std::vector<DeviceTensor> written;
+  for (size_t i = 0; i < route_.shapes.size(); ++i) {
+    const Shape& shape = route_.shapes[i];
+    const DType dtype = saved.table.inputs()[i].dtype;
+    inputs.push_back({nullptr, shape, dtype});
+    if (dtype == DType::kInteger) continue;
+    const bool is_written = std::count(saved.mutated_inputs.begin(), saved.mutated_inputs.end(), i);
+    const View zeros = is_written ? written.emplace_back(shape, dtype, temporaries_.device).view
+                                  : temporary(shape, dtype);
     zeros.fill(0, stream_);
-    input.data = zeros.data();
+    inputs.back().data = zeros.data();
   }
+  std::vector<Output> outputs;
   run(inputs.data(), outputs);
+  cuda::synchronize(stream_);
 }
 
 Value Call::padded(size_t index, const Input& input) {

@@ -158,8 +158,11 @@ class Reader {
   std::vector<size_t> buffers(const Json& data, bool is_whole) const {
     const auto& all = document_.buffers;
     std::vector<size_t> found;
-    while (is_whole && found.size() < all.size()) found.push_back(found.size());
-    for (const Json& name : is_whole ? std::vector<Json>() : data["buffers"].items()) {
+    if (is_whole) {
+      for (size_t index = 0; index < all.size(); ++index) found.push_back(index);
+      return found;
+    }
+    for (const Json& name : data["buffers"].items()) {
       const auto is_it = [wanted = name.text()](const auto& x) { return x.first == wanted; };
       found.push_back(std::find_if(all.begin(), all.end(), is_it) - all.begin());
       require(found.back() < all.size(), "a program names a buffer that it lacks");

@@ -137,7 +137,8 @@ class Model::State {
   }
 
   void warm_up(std::vector<Route> routes, Outputs& outputs) {
-    is_checked_ ? refuse_if_any_failed() : void(check());
+    if (!is_checked_) check();
+    refuse_if_any_failed();
     for (Variant& variant : variants) {
       for (const auto& [profile, shapes] : variant.saved.prepared) {
         routes.push_back({&variant, profile, shapes, shapes});
@@ -149,7 +150,7 @@ class Model::State {
     });
     cuda::OnDevice on_device(context);
     fence_->synchronize();
-    // A graph is tied to the addresses of the buffers, so rehearse on the real ones.
+    // A graph is tied to the buffers' addresses, so run on the real ones and restore them after.
     std::vector<model::DeviceTensor> kept;
     for (const View& x : buffers) {
       kept.emplace_back(x.shape(), x.dtype(), device).view.copy_from(x, nullptr);
@@ -178,7 +179,11 @@ class Model::State {
     for (size_t index = 0; index < buffers.size(); ++index) {
       model::SavedTensor saved = document.buffers[index].second;
       saved.bytes = first_values_[index];
-      saved.bytes.empty() ? buffers[index].fill(0, nullptr) : upload(saved, buffers[index], device);
+      if (saved.bytes.empty()) {
+        buffers[index].fill(0, nullptr);
+      } else {
+        upload(saved, buffers[index], device);
+      }
     }
     cuda::synchronize(nullptr);
   }

@@ -43,7 +43,9 @@ void Outputs::prepare(std::shared_ptr<const std::vector<std::string>> names,
                       const std::vector<Input>& inputs, int device, void* context, Stream stream) {
   if (device != device_) memory_.clear();
   names_ = std::move(names);
-  device_ = device, context_ = context, stream_ = stream;
+  device_ = device;
+  context_ = context;
+  stream_ = stream;
   values_.clear();
   const auto is_input = [&](const DeviceBuffer& buffer) {
     return std::any_of(inputs.begin(), inputs.end(), [&](const Input& input) {
@@ -51,6 +53,7 @@ void Outputs::prepare(std::shared_ptr<const std::vector<std::string>> names,
       return address - reinterpret_cast<uintptr_t>(buffer.data()) < buffer.size();
     });
   };
+  // A call may take an output of the last one, which it must then not overwrite.
   for (auto& [current, spare] : memory_) {
     if (!is_input(current)) continue;
     if (is_input(spare)) throw Error("An input is an output of the call before the latest.");

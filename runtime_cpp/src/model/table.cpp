@@ -29,7 +29,9 @@ ProfileTable read_ranges(const Json& data, std::vector<Shapes>& optima) {
       int64_t min[Shape::kMaxRank], opt[Shape::kMaxRank], max[Shape::kMaxRank];
       for (size_t i = 0; i < rank; ++i) {
         const std::vector<Json> sizes = axes[i].items(3);
-        min[i] = sizes[0].integer(), opt[i] = sizes[1].integer(), max[i] = sizes[2].integer();
+        min[i] = sizes[0].integer();
+        opt[i] = sizes[1].integer();
+        max[i] = sizes[2].integer();
         require((dtype ? 0 : -kSizeLimit) <= min[i] && min[i] <= opt[i] && opt[i] <= max[i] &&
                     max[i] < kSizeLimit,
                 "an input has no valid range");

@@ -27,11 +27,7 @@ def load_backend(path: str | os.PathLike, **options: bool | int | str) -> Callab
 
     def set_options(**options: bool | int | str) -> None:
         for name, value in options.items():
-            is_text = isinstance(value, str | os.PathLike)
-            is_number = isinstance(value, int) and abs(value) < 2**31
-            text, number = os.fsencode(value) if is_text else None, value if is_number else 0  # type: ignore[arg-type]
-            arguments = name.encode(), text, number, ctypes.c_bool(isinstance(value, bool))
-            if not (is_text or is_number) or backend.trtcompile_executorch_set_option(*arguments):
+            if not _set_option(backend, name, value):
                 raise TrtCompileError(
                     f"The backend does not take {name}={value!r}. It takes the bools cuda_graphs, "
                     "share_scratch, specialize_kernels and warm_up, the ints device and "
@@ -40,3 +36,15 @@ def load_backend(path: str | os.PathLike, **options: bool | int | str) -> Callab
 
     set_options(**options)
     return set_options
+
+
+def _set_option(backend: ctypes.CDLL, name: str, value: object) -> bool:
+    """Whether the backend took it."""
+    if isinstance(value, str | os.PathLike):
+        text, number = os.fsencode(value), 0
+    elif isinstance(value, int) and abs(value) < 2**31:
+        text, number = None, value
+    else:
+        return False
+    is_bool = ctypes.c_bool(isinstance(value, bool))
+    return backend.trtcompile_executorch_set_option(name.encode(), text, number, is_bool) == 0
