@@ -10,6 +10,11 @@ from generation_models import SETTINGS, assert_generates, generator_of, prompts,
 from harness import assert_close, compile_model, on_device
 
 from trtcompile import TrtCompileError, compile_generator
+from trtcompile.artifact.ops import update_rows
+from trtcompile.integrations.generation import cache_view, modules
+from trtcompile.integrations.generation.rows import Rows
+from trtcompile.integrations.generation.self_check import example_call
+from trtcompile.integrations.generation.shapes import StepShape
 
 
 @pytest.mark.parametrize("name", [name for name in SETTINGS if name not in ("llama", "bart")])
@@ -58,6 +63,43 @@ def test_a_padded_batch_and_then_another_request_match_eager(name):
 def test_a_model_that_would_be_wrong_is_refused(name, changes, length, problem):
     with pytest.raises(TrtCompileError, match=problem):
         compile_generator(tiny(name, **changes), max_length=length)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "whisper"])
+@torch.no_grad()
+def test_every_write_fits_the_cache_and_every_row_is_aligned(name, monkeypatch):
+    """TensorRT requires both. Here rows idle, and the padding of a call passes max_length."""
+    ends = []
+
+    def checked(cache, new, starts):
+        ends.append(int(starts.max()) + new.shape[2])
+        assert starts.min() >= 0 and ends[-1] <= cache.shape[2] and cache[0].nbytes % 256 == 0
+        return update_rows(cache, new, starts)
+
+    for module in (cache_view, modules):
+        monkeypatch.setattr(module, "update_rows", checked)
+    model, shapes = tiny(name), [StepShape(3, 1, 15), StepShape(3, 6, 15)]
+    step = modules.Step(model, example_call(model, torch.Generator()))
+    rows = Rows(step, shapes, step.layout(shapes), model.device)
+    for count in (13, 2):
+        rows.feed(torch.ones(3, count, dtype=torch.int64), [count] * 3, range(3))
+    rows.rehearse()
+    assert 13 + 6 in ends
+
+
+@torch.no_grad()
+def test_a_recurrent_state_survives_padding_chunks_and_idle_steps():
+    """In PyTorch. An engine writes such a state as it does LFM2's, and takes long to build."""
+    sizes = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_ssm": 64}
+    model = tiny("falcon_h1", head_dim=8, mamba_chunk_size=4, **sizes)
+    step = modules.Step(model, example_call(model, torch.Generator()))
+    shapes = [StepShape(2, 1, 16), StepShape(2, 4, 16)]
+    rows = Rows(step, shapes, step.layout(shapes), model.device)
+    assert "recurrent_0_0" in rows.tensors
+    ids = prompts(12, 12)["input_ids"]
+    rows.feed(ids[:1, :7], [7], [0])
+    assert_close(rows.feed(ids[1:, :3], [3], [1]), model(ids[1:, :3]).logits[:, -1])
+    assert_close(rows.feed(ids[:1, 7:], [5], [0]), model(ids[:1]).logits[:, -1])
 
 
 def test_the_grouped_matmuls_of_experts_convert_without_a_generator():

@@ -54,6 +54,7 @@ def test_the_engine_writes_the_cache_in_place_and_never_rotates_it(fast, model):
     graph = next(step.placement.options.debug_dir.rglob("*engine_0.graph.txt")).read_text()
     assert graph.count("trtcompile.rotate_rows") == 2 * 2 + 1  # the new keys and values, the mask
     assert not list(fast.parameters()) and isinstance(fast, type(model))
+    assert str(fast).startswith("LlamaForCausalLM(compiled, max_batch_size=4, max_length=32")
 
 
 def test_attention_reads_the_least_span_that_holds_the_tokens(fast):
@@ -110,6 +111,8 @@ def test_a_plain_call_gives_the_logits_of_every_token(fast, model):
     with torch.inference_mode():
         assert_close(fast(ids).logits, model(ids).logits)
     assert_close(fast(ids, logits_to_keep=2).logits, model(ids).logits[:, 2:])
+    with pytest.raises(TrtCompileError, match="mask is a list"):
+        fast(ids, attention_mask=[[1] * 4] * 2)
 
 
 def test_threads_take_turns(fast, model):
@@ -194,6 +197,7 @@ def test_bad_arguments_of_compile_generator(model):
         ("list of .rows, tokens, span.", model, {"shapes": [(1, 2)]}),
         (r"shapes holds \(1, 9, 8\)", model, {"shapes": [(1, 9, 8)]}),
         ("Did you mean 'verify'", model, {"verfy": True}),
+        ("Use max_batch_size", model, {"batch_size": 2}),
     ]:
         with pytest.raises(TrtCompileError, match=message):
             trtcompile.compile_generator(subject, **options)
@@ -215,14 +219,27 @@ def test_it_is_saved_and_loaded_without_the_model(fast, model, tmp_path):
 
 @pytest.mark.gpu
 def test_decoding_waits_for_the_gpu_only_behind_a_queued_step(fast):
-    tokens = prompts(1, 1)["input_ids"]
+    tokens = [[5], [6]]  # on the host at first, and then on the GPU
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(4):
-            tokens = fast.step(tokens).argmax(-1, keepdim=True)
+            tokens = fast.step(tokens, [2, 0]).argmax(-1, keepdim=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert fast.lengths[:2] == [4, 4] and fast.parts["step"].serving_stats()["replays"]
+    assert fast.lengths == [4, 0, 4, 0] and fast.parts["step"].serving_stats()["replays"]
+
+
+@pytest.mark.gpu
+def test_a_release_on_one_stream_precedes_a_step_on_another(fast, model):
+    ids = prompts(5)["input_ids"]
+    expected = model(ids).logits[:, -1]
+    fast.step(ids)
+    with torch.cuda.stream(slow := torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        fast.release()
+    fast.step(ids[:, :4])
+    slow.synchronize()
+    assert_close(fast.step(ids[:, 4:]), expected)
 
 
 def test_a_longer_cache_adds_shapes_and_changes_none_of_the_first():

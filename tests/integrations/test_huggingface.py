@@ -8,6 +8,8 @@ from harness import DEVICE, assert_close, compile_model, on_device, ranged
 from trtcompile import TrtCompileError
 from trtcompile.integrations.huggingface import StaticCacheLM
 
+pytestmark = pytest.mark.filterwarnings("error:.*past_key_values:FutureWarning")
+
 SMALL = {"num_hidden_layers": 2, "hidden_size": 192, "num_attention_heads": 6, "vocab_size": 100}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64, **SMALL}
 CONFIGS = {

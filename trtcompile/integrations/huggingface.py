@@ -10,11 +10,13 @@ from torch import nn
 
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.replica import replica
+from trtcompile.integrations.logit_error import relative_error, rounding_bound
+from trtcompile.integrations.model_facts import cache_argument, max_positions, vocabulary_size
 
 #: The tokens in the prompt that the wrapper checks itself with, and the decode steps after it.
 _PROMPT, _STEPS = 4, 2
-#: The relative error that rounding may cause in the logits, in units of the coarsest type's eps.
-_ULPS = 16
+#: That of TF32, which torch may use for float32.
+_LEAST_EPS = 2**-10
 
 
 class StaticCacheLM(nn.Module):
@@ -34,10 +36,11 @@ class StaticCacheLM(nn.Module):
         self.model = model
         self.max_length = max_length
         self.train(model.training)
+        self._cache_name = cache_argument(model)
         device = next(model.parameters()).device
         with torch.no_grad(), replica(model) as copied:
             token = torch.zeros(1, 1, dtype=torch.int64, device=device)
-            cache = getattr(copied.eval()(token, use_cache=True), "past_key_values", None)
+            cache = getattr(copied.eval()(token, use_cache=True), self._cache_name, None)
         layers = getattr(cache, "layers", ())
         if not layers or any(getattr(layer, "keys", None) is None for layer in layers):
             raise TrtCompileError(
@@ -75,7 +78,7 @@ class StaticCacheLM(nn.Module):
             layer.keys, layer.values = state.keys, state.values
             layer.dtype, layer.device = layer.keys.dtype, layer.keys.device
             layer.cumulative_length, layer.is_initialized = start.clone(), True
-        options: dict[str, Any] = {"past_key_values": Cache(layers=layers), "use_cache": True}
+        options: dict[str, Any] = {self._cache_name: Cache(layers=layers), "use_cache": True}
         if self._takes_positions:
             options["cache_position"] = start + torch.arange(
                 input_ids.shape[1], device=start.device
@@ -113,16 +116,10 @@ class StaticCacheLM(nn.Module):
 
 def _mismatch(wrapper: Any, seed: int) -> str:
     """Where the wrapper's logits differ from its model's by more than rounding, if anywhere."""
-    types = {x.dtype for x in (*wrapper.parameters(), *wrapper.layers.buffers())}
-    # Float32 counts as TF32, which torch may use for it.
-    eps = max(
-        2**-10, *(torch.finfo(t).eps for t in types if t.is_floating_point and t.itemsize > 1)
-    )
+    bound = rounding_bound([*wrapper.parameters(), *wrapper.layers.buffers()], _LEAST_EPS)
     for where, actual, expected in _both_logits(wrapper, torch.Generator().manual_seed(seed)):
-        finite = expected.isfinite()  # some models rule tokens out with -inf
-        ours, theirs = actual[finite].double(), expected[finite].double()
-        if not (error := (ours - theirs).norm()) <= _ULPS * eps * theirs.norm():
-            return f"its logits differ from the model's own by {error / theirs.norm():.0%} {where}"
+        if not (error := relative_error(actual, expected)) <= bound:
+            return f"its logits differ from the model's own by {error:.0%} {where}"
     return ""
 
 
@@ -131,11 +128,10 @@ def _both_logits(
 ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
     """Prefills and decodes at each end of the cache, with the wrapper and with the model alone."""
     model, keys = wrapper.model, wrapper.layers[0].keys
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or wrapper.max_length
-    end = min(wrapper.max_length, positions) if positions > 0 else wrapper.max_length
+    name, vocabulary = cache_argument(model), vocabulary_size(model.config)
+    end = min(wrapper.max_length, max_positions(model.config) or wrapper.max_length)
     count = min(_PROMPT + _STEPS, end)
-    ids = torch.randint(config.vocab_size, (len(keys), count), generator=generator, device="cpu")
+    ids = torch.randint(vocabulary, (len(keys), count), generator=generator, device="cpu")
     ids, prompt = ids.to(keys.device), max(1, count - _STEPS)
 
     def steps(start: int, expected: torch.Tensor) -> Iterator[Any]:
@@ -149,7 +145,7 @@ def _both_logits(
     if (start := end - count) < 2:
         return
     # Running the model up to the far end would be slow, so both caches get made-up entries instead.
-    cache = model(ids[:, :1], use_cache=True).past_key_values
+    cache = getattr(model(ids[:, :1], use_cache=True), name)
     picks = torch.randint(count, (start - 1,), generator=generator, device="cpu")
     for index, state in enumerate(wrapper.layers):
         made_up = [buffer[:, :, picks.to(buffer.device)] for buffer in (state.keys, state.values)]
@@ -157,4 +153,4 @@ def _both_logits(
         made_up[1][:, :, 0] *= min(start, 256)
         state.keys[:, :, 1:start], state.values[:, :, 1:start] = made_up
         cache.update(*made_up, index)
-    yield from steps(start, model(ids, past_key_values=cache, use_cache=True).logits)
+    yield from steps(start, model(ids, **{name: cache}, use_cache=True).logits)

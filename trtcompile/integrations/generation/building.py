@@ -20,17 +20,27 @@ from trtcompile.integrations.generation.modules import Encoder, Projections, Ste
 from trtcompile.integrations.generation.prompts import step_calls
 from trtcompile.integrations.generation.self_check import check_step, example_call
 from trtcompile.integrations.generation.shapes import StepShape, default_shapes, parse_shapes
+from trtcompile.integrations.model_facts import max_positions
 from trtcompile.options import Options
 from trtcompile.profiles.input import Input
 
 _DEFAULT_LENGTH = 2048
 #: The check needs a prompt and a few steps.
 _MIN_LENGTH = 4
+#: Other libraries' names for the two limits.
+_MEANT = {
+    "batch_size": "max_batch_size",
+    "max_seq_len": "max_length",
+    "max_cache_len": "max_length",
+    "max_new_tokens": "max_length, which counts the prompt too",
+}
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) -> Generator:
+    if wrong := sorted(options.keys() & _MEANT.keys()):
+        raise TrtCompileError(f"compile_generator() takes no {wrong[0]}. Use {_MEANT[wrong[0]]}.")
     settings = Options.parse({k: x for k, x in options.items() if k != "calibration_calls"})
     is_model = isinstance(model, transformers.PreTrainedModel) and not isinstance(model, Generator)
     if not is_model or not model.can_generate():
@@ -48,13 +58,14 @@ def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) 
         example = example_call(model, torch.Generator().manual_seed(0))
         step = Step(copied, example)
         check_step(model, max_length)
-    # A shape has a CUDA graph for each place in the cache. Tuning adds no copy of the weights.
-    graphs = sum(max_rows - shape.rows + 2 for shape in shapes)
+    # A CUDA graph is tied to the cache's addresses. So a shape needs one for each row that it can
+    # start at, and one for the tensors that warmup() makes up.
+    graphs = sum((max_rows - shape.rows + 1) + 1 for shape in shapes)
     options = {"max_cuda_graphs": graphs, "max_variant_bytes": 0} | options
     if settings.activation_dtype:
         prompts = options.get("calibration_calls")
-        options["calibration_calls"] = step_calls(prompts, step, shapes, max_length)
-    parts: dict[str, Any] = {"step": (step, _step_inputs(step, shapes, max_length))}
+        options["calibration_calls"] = step_calls(prompts, step, shapes)
+    parts: dict[str, Any] = {"step": (step, _step_inputs(step, shapes))}
     if model.config.is_encoder_decoder:
         source, hidden = _source_inputs(example[model.main_input_name], step.encoded, shapes)
         parts |= {
@@ -72,10 +83,7 @@ def build(model: Any, max_rows: Any, max_length: Any, given: Any, options: Any) 
 
 
 def _limits(model: Any, max_rows: Any, max_length: Any) -> tuple[int, int]:
-    config = model.config.get_text_config(decoder=True)
-    names = ("max_position_embeddings", "max_target_positions")
-    known = (getattr(config, name, None) for name in names)
-    positions = next((n for n in known if n and n > 0), None)
+    positions = max_positions(model.config)
     if max_length is None:
         max_length = min(_DEFAULT_LENGTH, positions or _DEFAULT_LENGTH)
     given = (("max_batch_size", max_rows, 1), ("max_length", max_length, _MIN_LENGTH))
@@ -112,14 +120,14 @@ def _declared(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> Input:
     return Input(profiles=profiles, dtype=dtype, shared_dims={0: "rows"})
 
 
-def _step_inputs(step: Step, shapes: Sequence[StepShape], max_length: int) -> list[Any]:
+def _step_inputs(step: Step, shapes: Sequence[StepShape]) -> list[Any]:
     return [
         _declared({str(x): (x.rows, x.tokens) for x in shapes}, torch.int64),
         _declared({str(x): (x.rows,) for x in shapes}, torch.int64),
         _declared({str(x): (x.rows, x.span) for x in shapes}, torch.bool),
         {
             name: _declared({str(x): (x.rows, *shape) for x in shapes}, dtype)
-            for name, (shape, dtype) in step.layout(max_length).items()
+            for name, (shape, dtype) in step.layout(shapes).items()
         },
     ]
 

@@ -3,6 +3,9 @@
 Slot i of a row holds its token i, so rows end at different slots. The model gets each row rotated
 until its last token is in the last slot of the span, and so needs to know nothing about that.
 Lowering then moves the rotation from the keys and values to the attention mask.
+
+A call writes all its tokens to every row, and TensorRT requires each write to fit the cache. So
+rows have spare slots past `max_length`, which take the writes of idle rows and are never read.
 """
 
 import copy
@@ -16,7 +19,7 @@ from trtcompile.artifact.ops import rotate_rows, update_rows
 
 #: By the start of a tensor's name, where a layer of transformers' cache keeps such tensors.
 RECURRENT = {"conv": "conv_states", "recurrent": "recurrent_states"}
-#: What a layer may hold besides, in its dynamic form. Any other class keeps more than we know of.
+#: The classes of cache layers whose whole state `tensors_of` finds.
 _KNOWN = {DynamicLayer.__name__, DynamicSlidingWindowLayer.__name__, "DummyLayer"} | {
     f"LinearAttention{kind}Layer" for kind in ("", "AndFullAttention", "AndSlidingWindowAttention")
 }
@@ -47,7 +50,7 @@ def emptied(cache: Any) -> list[Any]:
 
 
 class CacheView(Cache):
-    """Lives for one step. It writes to nothing, and `results` gives the tensors' new values."""
+    """The cache for one step. It mutates no tensor: `results` gives their new values."""
 
     def __init__(
         self,
@@ -55,20 +58,22 @@ class CacheView(Cache):
         tensors: Mapping[str, torch.Tensor],
         padding: torch.Tensor,
         ends: torch.Tensor,
-        sizes: tuple[int, int],
+        tokens: int,
+        span: int,
     ) -> None:
-        """`padding` counts each row's idle tokens, and `ends` those that it holds afterwards."""
+        """For each row, `padding` counts its pad tokens and `ends` is its length after the step."""
         super().__init__(layers=copy.deepcopy(layers))
         self._tensors, self._padding, self._ends = tensors, padding, ends
-        self._tokens, self._span = sizes
+        self._tokens, self._span = tokens, span
         self._is_active = padding < self._tokens
         starts = (ends - self._tokens + padding).clamp(min=0)
-        self._starts = torch.where(self._is_active, starts, -1)  # where a write is dropped
+        slots = next((x.shape[2] for name, x in tensors.items() if name.startswith("keys")), 0)
+        self._starts = torch.where(self._is_active, starts, slots - self._tokens)
         self._written: dict[str, torch.Tensor] = {}
-        for name, states, key in self._recurrent():
+        for name, states, key in self._recurrent():  # a new sequence starts from zeros
             states[key] = torch.where(_by_row(starts > 0, tensors[name]), tensors[name], 0)
         for layer in self.layers:
-            if hasattr(layer, "cumulative_length_linear"):  # it counts tokens, for nobody
+            if hasattr(layer, "cumulative_length_linear"):  # models add to it in place
                 layer.cumulative_length_linear = ends.new_zeros(())
 
     def update(

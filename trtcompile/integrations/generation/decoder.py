@@ -21,10 +21,9 @@ def source_shapes(shapes: Sequence[StepShape]) -> list[tuple[int, int]]:
 class Decoder:
     """`parts` holds the "encoder" and the "projections" of an encoder-decoder, compiled or not."""
 
-    def __init__(
-        self, rows: Rows, parts: Mapping[str, Callable], vocabulary: int, device: torch.device
-    ) -> None:
-        self.rows, self._parts, self._vocabulary, self._device = rows, parts, vocabulary, device
+    def __init__(self, rows: Rows, parts: Mapping[str, Callable], vocabulary: int) -> None:
+        self.rows, self._parts, self._vocabulary = rows, parts, vocabulary
+        self._device = rows.device
         self.has_encoder = "encoder" in parts
         self.reads_text = SOURCE_MASK in rows.tensors
         self._source_shapes = source_shapes(rows.shapes)
@@ -34,7 +33,7 @@ class Decoder:
         rows = self.named(range(len(ids)) if rows is None else rows, len(ids))
         if self.has_encoder and (bare := [x for x in rows if not self.rows.source_lengths[x]]):
             raise TrtCompileError(f"Row {bare[0]} has no input yet. Call encode() for it first.")
-        return self.rows.feed(ids.to(self._device), counts, rows)
+        return self.rows.feed(ids, counts, rows)
 
     def named(self, given: Any, count: int | None = None) -> list[int]:
         """Distinct rows of the cache, and `count` of them."""
@@ -61,11 +60,7 @@ class Decoder:
 
     def check_tokens(self, ids: torch.Tensor) -> None:
         """An engine would read zeros for a token that has no embedding."""
-        if ids.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
-            raise TrtCompileError(
-                "Expected token ids of shape [rows, tokens], with at least one of each, not "
-                f"{ids.dtype} of shape {list(ids.shape)}."
-            )
+        _check_form(ids)
         low, high = torch.stack(ids.aminmax()).tolist()
         if low < 0 or high >= self._vocabulary:
             raise OutOfRangeError(
@@ -100,21 +95,23 @@ class Decoder:
     def _padded(self, x: torch.Tensor) -> torch.Tensor:
         """To a compiled number of rows, and for text to a compiled length."""
         self.check_batch(len(x))
-        sizes = x.shape[:2] if self.reads_text else x.shape[:1]
-        options = self._source_shapes if self.reads_text else sorted(self.rows.shapes)
-        for option in options:
-            if min(margins := [b - a for a, b in zip(sizes, option, strict=False)]) >= 0:
-                margins += [0] * (x.ndim - len(margins))
-                return F.pad(x, [n for margin in reversed(margins) for n in (0, margin)])
+        count, length = x.shape[:2]
+        options = self._source_shapes
+        if not self.reads_text:
+            options = sorted((shape.rows, length) for shape in self.rows.shapes)
+        for rows, width in options:
+            if rows >= count and width >= length:
+                return F.pad(x, (0, 0) * (x.ndim - 2) + (0, width - length, 0, rows - count))
         raise ProfileError(
-            f"The encoder's input has {sizes[-1]} tokens, but max_length is "
+            f"The encoder's input has {length} tokens, but max_length is "
             f"{self.rows.max_length}. Truncate it, or compile for a greater max_length."
         )
 
     def _tokens(self, given: Any) -> tuple[torch.Tensor, list[int]]:
         """Padded on the left, and each row's length. A tensor on a GPU is not read."""
         if torch.is_tensor(given):
-            if given.is_cpu or given.ndim != 2 or not given.numel() or given.dtype != torch.int64:
+            _check_form(given)
+            if given.is_cpu:
                 self.check_tokens(given)
             return given.long(), [given.shape[1]] * len(given)
         try:
@@ -132,7 +129,20 @@ class Decoder:
         return ids, counts
 
 
-def check_mask_shape(mask: torch.Tensor, ids: torch.Tensor) -> None:
+def _check_form(ids: torch.Tensor) -> None:
+    if ids.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
+        raise TrtCompileError(
+            "Expected token ids of shape [rows, tokens], with at least one of each, not "
+            f"{ids.dtype} of shape {list(ids.shape)}."
+        )
+
+
+def check_mask_shape(mask: Any, ids: torch.Tensor) -> None:
+    if not torch.is_tensor(mask):
+        raise TrtCompileError(
+            f"The attention mask is a {type(mask).__name__}. Pass a tensor, as a tokenizer gives "
+            "with return_tensors='pt'."
+        )
     if mask.shape != ids.shape[:2]:
         raise TrtCompileError(
             f"The attention mask has shape {list(mask.shape)}, but it needs that of the tokens, "

@@ -19,10 +19,10 @@ from trtcompile.artifact.report import Report
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.integrations.generation import requests
 from trtcompile.integrations.generation.decoder import Decoder
-from trtcompile.integrations.generation.modules import cache_argument
 from trtcompile.integrations.generation.rows import Rows
 from trtcompile.integrations.generation.sampling import sample
 from trtcompile.integrations.generation.shapes import StepShape
+from trtcompile.integrations.model_facts import cache_argument, vocabulary_size
 from trtcompile.runtime.given_weights import read
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.saving import save
@@ -42,7 +42,7 @@ class _Beams(Cache):
 
 
 class Generator:
-    """Goes before a transformers class, whose own `generate()` then drives the engines."""
+    """A mixin for a transformers class, whose own `generate()` then drives the engines."""
 
     config: Any
     generation_config: Any
@@ -50,7 +50,6 @@ class Generator:
     #: The compiled "step", and the "encoder" and the "projections" of an encoder-decoder.
     parts: dict[str, CompiledModule]
     _cache_name: str
-    _vocabulary: int
     _lock: threading.RLock
     _is_generating: bool
     #: The lengths of the prompts of the request in progress.
@@ -69,8 +68,7 @@ class Generator:
             for name, _ in tensors:
                 setattr(module, name, None)
         self.config.architectures = [kind.__name__]
-        self._vocabulary = config.get_text_config(decoder=True).vocab_size
-        self._cache_name, self._lock = cache_argument(kind), threading.RLock()
+        self._cache_name, self._lock = cache_argument(self), threading.RLock()
         self.__class__ = _joined(kind)
         self.generation_config, self.parts = copy.deepcopy(settings), dict(parts)
         self.generation_config.cache_implementation = None
@@ -85,20 +83,21 @@ class Generator:
 
         `input_ids` is a [rows, tokens] tensor, or lists of any lengths. `rows` defaults to 0, 1...
         """
-        with self._lock, torch.no_grad():
+        with self._turn():
             return self._decoder.step(input_ids, rows)
 
     def encode(self, inputs: torch.Tensor, rows: Any = None, attention_mask: Any = None) -> None:
         """Runs the encoder on text or audio features, for free rows to attend to."""
         if not self._decoder.has_encoder:
             raise TrtCompileError(f"{type(self).__name__} has no encoder. Call step() alone.")
-        with self._lock, torch.no_grad():
-            rows = self._decoder.named(range(len(inputs)) if rows is None else rows, len(inputs))
-            self._decoder.set_source(self._encoded(inputs, attention_mask), attention_mask, rows)
+        with self._turn():
+            hidden = self._encoded(inputs, attention_mask)
+            rows = self._decoder.named(range(len(hidden)) if rows is None else rows, len(hidden))
+            self._decoder.set_source(hidden, attention_mask, rows)
 
     def release(self, rows: Any = None) -> None:
         """Frees these rows, or all, for new sequences."""
-        with self._lock:
+        with self._turn():
             every = range(self.max_batch_size)
             self._decoder.rows.release(every if rows is None else self._decoder.named(rows))
 
@@ -117,17 +116,22 @@ class Generator:
 
     @property
     def report(self) -> Report:
-        """The step's."""
+        """That of the compiled step."""
         return self.parts["step"].report
 
     def warmup(self) -> None:
         """Prepares every shape, so that no request waits for a compiler. It changes no row."""
         for part in self.parts.values():
             part.warmup()
-        with self._lock, torch.no_grad():
+        with self._turn():
             self._decoder.rows.rehearse()
 
     # What a transformers model has
+
+    def __repr__(self) -> str:
+        """Some of the original's modules cannot describe themselves without their weights."""
+        limits = f"max_batch_size={self.max_batch_size}, max_length={self.max_length}"
+        return f"{type(self).__name__}(compiled, {limits}, device={self.device})"
 
     @property
     def device(self) -> torch.device:
@@ -195,7 +199,7 @@ class Generator:
             counts, width = self._counts, ids.shape[1]
             if (kept := min(logits_to_keep or width, width)) > min(counts):
                 raise TrtCompileError("Padding has no logits. Pass logits_to_keep, or no padding.")
-            ids, stop = ids.to(self.device, torch.int64), width - kept + 1
+            stop = width - kept + 1
             logits = [self._feed(ids[:, :stop], [count - kept + 1 for count in counts])]
             logits += [self._feed(ids[:, i : i + 1]) for i in range(stop, width)]
         return CausalLMOutput(logits=torch.stack(logits, 1))
@@ -264,9 +268,16 @@ class Generator:
     # Requests
 
     @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Grants the use of the cache, after the work of other threads and CUDA streams."""
+        with self._lock, torch.no_grad():
+            self._decoder.rows.follow_stream()
+            yield
+
+    @contextlib.contextmanager
     def _request(self, ids: Any, arguments: Mapping[str, Any], final_width: int) -> Iterator[None]:
         """Holds the rows for one request, which is checked whole before anything is written."""
-        with self._lock, torch.no_grad():
+        with self._turn():
             rows = self._decoder.rows
             if self._is_generating or any(rows.lengths) or any(rows.source_lengths):
                 raise TrtCompileError(
@@ -298,8 +309,7 @@ class Generator:
         return self._feed(ids, self._counts)
 
     def _feed(self, ids: torch.Tensor, counts: list[int] | None = None) -> torch.Tensor:
-        ids = ids.to(self.device, torch.int64)
-        return self._decoder.rows.feed(ids, counts or [1] * len(ids), range(len(ids)))
+        return self._decoder.rows.feed(ids.long(), counts or [1] * len(ids), range(len(ids)))
 
     def _encoded(self, source: Any, mask: Any) -> torch.Tensor:
         if not torch.is_tensor(source):
@@ -312,7 +322,7 @@ class Generator:
         return type(result)(**{name: x for name, x in result.items() if not isinstance(x, _Beams)})
 
     def _place(self) -> None:
-        """The step's declaration says all that there is to know about the cache."""
+        """Allocates the cache that the step's profiles declare."""
         step = self.parts["step"]
         table = step.profile_table
         corners = [table.corner(profile, "max") for profile in range(len(table.names))]
@@ -322,7 +332,7 @@ class Generator:
             for spec, shape in zip(table.inputs[3:], corners[0][3:], strict=True)
         }
         rows = Rows(step, shapes, layout, self.device)
-        self._decoder = Decoder(rows, self.parts, self._vocabulary, self.device)
+        self._decoder = Decoder(rows, self.parts, vocabulary_size(self.config))
 
 
 class _Encoder(nn.Module):

@@ -1,6 +1,7 @@
 """The modules that are compiled: the step, and for an encoder-decoder the two that precede it."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from transformers.modeling_outputs import BaseModelOutput
 from trtcompile.artifact.ops import update_rows
 from trtcompile.integrations.generation.cache_view import CacheView, emptied, tensors_of
 from trtcompile.integrations.generation.rows import SOURCE, SOURCE_MASK, Layout
+from trtcompile.integrations.generation.shapes import StepShape
+from trtcompile.integrations.model_facts import cache_argument
 
-
-def cache_argument(kind: Any) -> str:
-    """What a model of this class, and its output, call the cache."""
-    names = inspect.signature(kind.forward).parameters
-    return next((x for x in ("cache", "cache_params") if x in names), "past_key_values")
+#: With a multiple of this many slots, and a head size that is a multiple of 8, every row starts at
+#: an address that TensorRT accepts. The runtime would copy a misaligned cache on each call.
+_SLOT_MULTIPLE = 16
 
 
 class Step(nn.Module):
@@ -26,7 +27,7 @@ class Step(nn.Module):
         """`example` is a call of the model for one token, which shows what its cache holds."""
         super().__init__()
         self.model = model
-        self._cache_name = cache_argument(type(model))
+        self._cache_name = cache_argument(model)
         self._accepted = set(inspect.signature(model.forward).parameters)
         output = model(**example, use_cache=True, return_dict=True)
         if not isinstance(cache := output.get(self._cache_name), Cache):
@@ -39,12 +40,16 @@ class Step(nn.Module):
         self._held = {name: x.to("meta") for name, x in self._held.items()}
         self._reads_text = model.config.is_encoder_decoder and "input_ids" in example
 
-    def layout(self, slots: int) -> Layout:
-        """For a cache of this length. An encoder's text may be as long."""
-        growing = ("keys", "values", SOURCE) if self._reads_text else ("keys", "values")
-        found: Layout = {SOURCE_MASK: ((slots,), torch.bool)} if self._reads_text else {}
+    def layout(self, shapes: Sequence[StepShape]) -> Layout:
+        """The cache that serves these shapes. An encoder's text may be as long as their span."""
+        length, tokens = max(x.span for x in shapes), max(x.tokens for x in shapes)
+        found: Layout = {SOURCE_MASK: ((length,), torch.bool)} if self._reads_text else {}
         for name, x in self._held.items():
-            shape = (x.shape[1], slots, x.shape[3]) if name.startswith(growing) else x.shape[1:]
+            shape = list(x.shape[1:])
+            if name.startswith(("keys", "values")):
+                shape[1] = _rounded_up(length + tokens)
+            elif name.startswith(SOURCE):
+                shape[1] = _rounded_up(self._source_length(length) + 1)
             found[name] = tuple(shape), x.dtype
         return found
 
@@ -58,7 +63,7 @@ class Step(nn.Module):
         """docs/llm.md specifies the inputs."""
         tokens, span, device = input_ids.shape[1], filled.shape[1], input_ids.device
         padding, ends = padding.clamp(0, tokens), filled.sum(1)
-        view = CacheView(self._layers, cache, padding, ends, (tokens, span))
+        view = CacheView(self._layers, cache, padding, ends, tokens, span)
         prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
         mask = torch.arange(span, device=device) >= span - ends[:, None]
         positions = torch.arange(tokens, device=device) + (ends[:, None] - tokens)
@@ -75,13 +80,17 @@ class Step(nn.Module):
             cache[name].copy_(value)
         return logits
 
+    def _source_length(self, span: int) -> int:
+        return span if self._reads_text else self.encoded.shape[1]
+
     def _source_arguments(
         self, view: CacheView, cache: dict[str, Any], span: int
     ) -> dict[str, Any]:
         layers = [DynamicLayer() for name in cache if name.startswith(f"{SOURCE}keys")]
+        length = self._source_length(span)
         for index, layer in enumerate(layers):
-            pair = (cache[f"{SOURCE}{kind}_{index}"] for kind in ("keys", "values"))
-            layer.keys, layer.values = (x[:, :, :span] if self._reads_text else x for x in pair)
+            layer.keys = cache[f"{SOURCE}keys_{index}"][:, :, :length]
+            layer.values = cache[f"{SOURCE}values_{index}"][:, :, :length]
             layer.is_initialized = True
         keys = layers[0].keys  # with these given, the model reads only the encoder's shape
         hidden = keys.new_zeros(keys.shape[0], keys.shape[2], self.encoded.shape[2])
@@ -92,16 +101,20 @@ class Step(nn.Module):
         }
 
 
+def _rounded_up(slots: int) -> int:
+    return slots + -slots % _SLOT_MULTIPLE
+
+
 def _bound_in_place(cache: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Writes nothing to the encoder's keys and values.
+    """Writes zeros to the last slot of the encoder's keys and values, which is a spare one.
 
     The runtime copies each input before it replays a CUDA graph, unless the engine updates it.
     """
     found = {}
     for name, x in cache.items():
         if name.startswith(SOURCE) and name != SOURCE_MASK:
-            nowhere = torch.full(x.shape[:1], -1, device=x.device)
-            found[name] = update_rows(x, x.new_zeros(*x.shape[:2], 1, x.shape[3]), nowhere)
+            last = torch.full(x.shape[:1], x.shape[2] - 1, device=x.device)
+            found[name] = update_rows(x, x.new_zeros(*x.shape[:2], 1, x.shape[3]), last)
     return found
 
 
@@ -131,5 +144,5 @@ class Projections(nn.Module):
             use_cache=True,
             return_dict=True,
         )
-        cache = output[cache_argument(type(self.model))].cross_attention_cache
+        cache = output[cache_argument(self.model)].cross_attention_cache
         return {SOURCE + name: x for name, x in tensors_of(cache)}

@@ -10,10 +10,11 @@ from trtcompile.integrations.generation.decoder import Decoder
 from trtcompile.integrations.generation.modules import Step
 from trtcompile.integrations.generation.rows import Rows
 from trtcompile.integrations.generation.shapes import StepShape
+from trtcompile.integrations.model_facts import vocabulary_size
 from trtcompile.torch_internals import pytree
 
 
-def step_calls(prompts: Any, step: Step, shapes: Sequence[StepShape], max_length: int) -> list[Any]:
+def step_calls(prompts: Any, step: Step, shapes: Sequence[StepShape]) -> list[Any]:
     """Each prompt is token ids, as one row or several, or what a tokenizer returned."""
     model, calls = step.model, []
     if model.config.is_encoder_decoder:
@@ -23,12 +24,12 @@ def step_calls(prompts: Any, step: Step, shapes: Sequence[StepShape], max_length
         calls.append(pytree.tree_map(torch.clone, args))
         return step(*args)
 
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    for prompt in [prompts] if isinstance(prompts, torch.Tensor | Mapping) else prompts or ():
+    if isinstance(prompts, torch.Tensor | Mapping):
+        prompts = [prompts]
+    for prompt in prompts or ():
         for tokens in _rows(prompt):
-            rows = Rows(recording, shapes, step.layout(max_length), model.device)
-            decoder = Decoder(rows, {}, vocabulary, model.device)
-            decoder.step([tokens[:max_length].to(model.device)], None)
+            rows = Rows(recording, shapes, step.layout(shapes), model.device)
+            Decoder(rows, {}, vocabulary_size(model.config)).step([tokens[: rows.max_length]], None)
     if not calls:
         raise TrtCompileError(
             "activation_dtype takes its scales from real prompts. Pass "
@@ -38,7 +39,7 @@ def step_calls(prompts: Any, step: Step, shapes: Sequence[StepShape], max_length
 
 
 def _rows(prompt: Any) -> list[torch.Tensor]:
-    """Without padding."""
+    """The token ids of each of its rows, without padding."""
     given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
     try:
         ids = torch.atleast_2d(torch.as_tensor(given["input_ids"]))

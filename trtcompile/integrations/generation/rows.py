@@ -12,12 +12,14 @@ from trtcompile.integrations.generation.shapes import Call, Feed, Planner, StepS
 
 #: By name, each tensor's shape without the rows, and its type.
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
-#: The start of the names of what an encoder leaves, and which of its tokens are not padding.
-SOURCE, SOURCE_MASK = "source_", "source_mask"
+#: The prefix of the names of cross-attention's keys and values.
+SOURCE = "source_"
+#: The name of the attention mask of the encoder's text.
+SOURCE_MASK = "source_mask"
 
 
 class Rows:
-    """Lengths are kept on the host, so no method waits for the GPU."""
+    """One sequence in each row. Lengths stay on the host, so nothing waits for the GPU."""
 
     def __init__(
         self,
@@ -26,11 +28,11 @@ class Rows:
         layout: Layout,
         device: torch.device,
     ) -> None:
-        self._step, self.shapes, self._device = step, tuple(shapes), device
+        self._step, self.shapes, self.device = step, tuple(shapes), device
         self.count, self.max_length = max(x.rows for x in shapes), max(x.span for x in shapes)
         self._planner = Planner(shapes, any(name.startswith(tuple(RECURRENT)) for name in layout))
         self.lengths = [0] * self.count
-        #: For each row, the length of what its encoder left.
+        #: For each row, the length of the encoder's output.
         self.source_lengths = [0] * self.count
         with torch.inference_mode(False):
             self.tensors = {
@@ -39,8 +41,22 @@ class Rows:
             }
             self._slots = torch.arange(self.max_length, device=device)
         self._windows: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
-        #: No row has been written beyond this slot.
+        #: No row has been written beyond this slot, except in its spare slots.
         self._reach = 0
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def follow_stream(self) -> None:
+        """Puts the current CUDA stream behind the one that last used the cache.
+
+        The engine orders only its own calls, and not the ops that clear or reorder rows.
+        """
+        if self._stream is None:
+            return
+        if (stream := torch.cuda.current_stream(self.device)) != self._stream:
+            stream.wait_stream(self._stream)
+            for x in (self._slots, *self.tensors.values()):
+                x.record_stream(stream)
+            self._stream = stream
 
     def feed(self, ids: torch.Tensor, counts: Sequence[int], rows: Sequence[int]) -> torch.Tensor:
         """Row `rows[i]` takes the last `counts[i]` tokens of `ids[i]`. Returns the next logits."""
@@ -55,31 +71,32 @@ class Rows:
                     f"Row {row} holds {held} tokens, and {new} more would pass max_length, "
                     f"{self.max_length}. Release it, or compile for a greater max_length."
                 )
+        ids = self._upload(ids.tolist()) if ids.is_cpu else ids.to(self.device)
         by_row = self._spread(ids, rows)
         results: list[torch.Tensor] = []
         places: dict[int, int] = {}  # of each row's logits among the results
         for call in self._planner.calls(feeds):
             stop, (height, width, _) = ids.shape[1] - call.left, call.shape
-            piece = by_row[call.first : call.first + height, max(stop - width, 0) : stop]
-            logits = self._run(call, piece if stop >= width else F.pad(piece, (width - stop, 0)))
+            chunk = by_row[call.first : call.first + height, max(stop - width, 0) : stop]
+            logits = self._run(call, chunk if stop >= width else F.pad(chunk, (width - stop, 0)))
             if not call.left:
                 places |= {row: sum(map(len, results)) + row - call.first for row in call.counts}
                 results.append(logits)
-        joined = torch.cat(results) if results[1:] else results[0]
+        joined = torch.cat(results) if len(results) > 1 else results[0]
         return joined[self._index([places[row] for row in rows])]
 
     def set_source(
         self, rows: Sequence[int], projected: Mapping[str, torch.Tensor], mask: torch.Tensor | None
     ) -> None:
         """Gives rows the keys and values of their encoder's output."""
-        index = self._index(rows)
+        index, length = self._index(rows), next(iter(projected.values())).shape[2]
         for name, x in projected.items():
-            self.tensors[name][index, :, : x.shape[2]] = x
+            self.tensors[name][index, :, :length] = x
         if mask is not None:
             self.tensors[SOURCE_MASK][index] = F.pad(mask, (0, self.max_length - mask.shape[1]))
         for row in rows:
-            self.source_lengths[row] = x.shape[2]
-        self._reach = max(self._reach, x.shape[2])
+            self.source_lengths[row] = length
+        self._reach = max(self._reach, length)
 
     def reorder(self, sources: torch.Tensor) -> None:
         """Row i becomes a copy of row `sources[i]`, which is a beam of the same prompt."""
@@ -97,14 +114,17 @@ class Rows:
                 self.lengths[row] = self.source_lengths[row] = 0
             for name, x in self.tensors.items():
                 part = _up_to(name, x, self._reach)
-                part[index].zero_() if isinstance(index, slice) else part.index_fill_(0, index, 0)
+                if isinstance(index, slice):
+                    part[index].zero_()
+                else:
+                    part.index_fill_(0, index, 0)
         if not any(self.lengths) and not any(self.source_lengths):
             self._reach = 0
 
     def rehearse(self) -> None:
         """Calls each shape with all rows idle. The second call captures its CUDA graph."""
         for shape in self.shapes * 2:
-            ids = torch.zeros(shape[:2], dtype=torch.int64, device=self._device)
+            ids = torch.zeros(shape[:2], dtype=torch.int64, device=self.device)
             self._run(Call(shape, 0, {}, 0), ids)
 
     def _run(self, call: Call, ids: torch.Tensor) -> torch.Tensor:
@@ -115,11 +135,12 @@ class Rows:
         padding, ends = [width] * height, [0] * height
         for row, count in call.counts.items():
             padding[row - first], ends[row - first] = width - count, self.lengths[row] + count
-        filled = self._slots[:span] < self._upload(ends)[:, None]
+        uploaded = self._upload([padding, ends])
+        filled = self._slots[:span] < uploaded[1, :, None]
         self._reach = max(self._reach, max(ends) + width)
         for row in call.counts:  # first, so that an interrupted call's rows are cleared
             self.lengths[row] = ends[row - first]
-        return self._step(ids, self._upload(padding), filled, window)
+        return self._step(ids, uploaded[0], filled, window)
 
     def _spread(self, ids: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """With one line for each row of the cache."""
@@ -133,10 +154,10 @@ class Rows:
             return slice(rows[0], stop)
         return self._upload(rows)
 
-    def _upload(self, values: Sequence[int]) -> torch.Tensor:
+    def _upload(self, values: Sequence[Any]) -> torch.Tensor:
         """From pinned memory, because a plain copy would wait for the GPU."""
-        held = torch.tensor(values, device="cpu", pin_memory=self._device.type == "cuda")
-        return held.to(self._device, non_blocking=True)
+        held = torch.tensor(values, device="cpu", pin_memory=self.device.type == "cuda")
+        return held.to(self.device, non_blocking=True)
 
 
 def _up_to(name: str, x: torch.Tensor, slots: int) -> torch.Tensor:

@@ -7,13 +7,13 @@ import torch
 
 from trtcompile.integrations.generation.adapting import adapted, copy_of
 from trtcompile.integrations.generation.decoder import Decoder
-from trtcompile.integrations.generation.modules import Encoder, Projections, Step, cache_argument
+from trtcompile.integrations.generation.modules import Encoder, Projections, Step
 from trtcompile.integrations.generation.rows import Rows
 from trtcompile.integrations.generation.shapes import StepShape
+from trtcompile.integrations.logit_error import relative_error, rounding_bound
+from trtcompile.integrations.model_facts import cache_argument, vocabulary_size
 
-#: The relative error that rounding may cause in the logits, in units of the coarsest type's eps.
-_ULPS = 16
-#: The tokens of each row's prompt, which is fed in pieces of `_CHUNK`, and the steps after it.
+#: The tokens of each row's prompt, which is fed in chunks of `_CHUNK`, and the steps after it.
 _PROMPTS, _CHUNK, _STEPS = (6, 3), 4, 2
 #: Much longer than the rows, so that a model shows it if it takes the span for a position.
 _SPAN = 64
@@ -42,12 +42,11 @@ def check_step(model: Any, max_length: int) -> None:
     for name in ("sliding_window", "attention_chunk_size"):
         if _WINDOW < (getattr(config, name, None) or 0) < max_length:
             setattr(config, name, _WINDOW)
-    types = {x.dtype for x in model.parameters() if x.is_floating_point() and x.itemsize > 1}
-    least = 2**-14 if model.device.type == "cpu" else 2**-10  # a GPU may use TF32
-    bound = _ULPS * max([least, *(torch.finfo(dtype).eps for dtype in types)])
+    least_eps = 2**-14 if model.device.type == "cpu" else 2**-10  # a GPU may use TF32
+    bound = rounding_bound(model.parameters(), least_eps)
     for seed in range(3):
         pairs = _both_logits(model, max_length, torch.Generator().manual_seed(seed))
-        error = torch.stack([_error(*pair) for pair in pairs]).max()
+        error = torch.stack([relative_error(*pair) for pair in pairs]).max()
         if error <= bound:
             return
     raise NotImplementedError(
@@ -55,14 +54,8 @@ def check_step(model: Any, max_length: int) -> None:
     )
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    finite = expected.isfinite()  # some models rule tokens out with -inf
-    ours, theirs = actual[finite].double(), expected[finite].double()
-    return (ours - theirs).norm() / theirs.norm().clamp(min=1e-30)
-
-
 def _tokens(model: Any, count: int, generator: torch.Generator) -> torch.Tensor:
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    vocabulary = vocabulary_size(model.config)
     return torch.randint(vocabulary, (1, count), generator=generator, device="cpu").to(model.device)
 
 
@@ -73,11 +66,11 @@ def _both_logits(
     ours, span = adapted(model, max_length), min(_SPAN, max_length)
     step = Step(ours, example_call(model, generator))
     shapes = [StepShape(len(_PROMPTS) + 1, n, span) for n in (1, min(_CHUNK, span))]
-    parts = {"encoder": Encoder(ours), "projections": Projections(ours)}
-    parts = parts if model.config.is_encoder_decoder else {}
-    rows = Rows(step, shapes, step.layout(span), model.device)
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    decoder = Decoder(rows, parts, vocabulary, model.device)
+    parts = {}
+    if model.config.is_encoder_decoder:
+        parts = {"encoder": Encoder(ours), "projections": Projections(ours)}
+    rows = Rows(step, shapes, step.layout(shapes), model.device)
+    decoder = Decoder(rows, parts, vocabulary_size(model.config))
     expected, fed = [], []
     for row, length in enumerate(min(n, span - _STEPS) for n in _PROMPTS):
         call: dict[str, Any] = {}
@@ -85,17 +78,17 @@ def _both_logits(
             source = example_call(model, generator, length)[model.main_input_name]
             decoder.set_source(decoder.encoded(source, None), None, [row])
             call["encoder_outputs"] = model.get_encoder()(source, return_dict=True)
-        pieces = _tokens(model, length + _STEPS, generator).split([length, *[1] * _STEPS], 1)
-        fed.append([piece[0] for piece in pieces])
-        expected.append(list(_own_logits(model, pieces, call)))
+        chunks = _tokens(model, length + _STEPS, generator).split([length, *[1] * _STEPS], 1)
+        fed.append([chunk[0] for chunk in chunks])
+        expected.append(list(_own_logits(model, chunks, call)))
     for tokens, logits in zip(zip(*fed, strict=True), zip(*expected, strict=True), strict=True):
         yield from zip(decoder.step(tokens, None), logits, strict=True)
 
 
-def _own_logits(model: Any, pieces: Any, call: dict[str, Any]) -> Iterator[torch.Tensor]:
+def _own_logits(model: Any, chunks: Any, call: dict[str, Any]) -> Iterator[torch.Tensor]:
     ids = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    name = cache_argument(type(model))
-    for piece in pieces:
-        output = model(**{ids: piece}, **call, use_cache=True, return_dict=True)
+    name = cache_argument(model)
+    for chunk in chunks:
+        output = model(**{ids: chunk}, **call, use_cache=True, return_dict=True)
         call = call | {name: output[name]}
         yield output.logits[0, -1]

@@ -1,5 +1,6 @@
 """The closed set of shapes that a step is compiled for, and how tokens are divided among them."""
 
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ from trtcompile.errors import TrtCompileError
 #: Each size is this many times the one before. Every shape adds to the plan and to the warm-up.
 _RATIO = 4
 _FIRST_SPAN = 512
-#: The most tokens of one row, and of all rows, that a call takes by default.
-_MAX_CHUNK, _MAX_TOKENS = 512, 2048
+#: The limits of a default prefill call, in tokens: of one row, and of all rows together.
+_MIN_CHUNK, _MAX_CHUNK, _MAX_TOKENS = 16, 512, 2048
 #: A call reads all the weights, which takes about as long as computing this many tokens.
 _TOKENS_PER_CALL = 256
 
@@ -31,7 +32,7 @@ class Feed(NamedTuple):
 
     held: int
     new: int
-    #: The least span that it needs, whatever it holds.
+    #: The least span that it needs, whatever it holds: the length of its encoder's text.
     span: int = 0
 
 
@@ -49,8 +50,8 @@ def default_shapes(max_rows: int, max_length: int) -> list[StepShape]:
     """Decode and prefill at each batch size and span, and a short prefill at the first span."""
     spans, shapes = _ladder(_FIRST_SPAN, max_length), []
     for rows in _ladder(1, max_rows):
-        budget = 1 << max(_MAX_TOKENS // rows, 1).bit_length() - 1
-        chunk = min(max(budget, 16), _MAX_CHUNK, spans[0])
+        budget = 2 ** math.floor(math.log2(_MAX_TOKENS / rows))
+        chunk = min(max(budget, _MIN_CHUNK), _MAX_CHUNK, spans[0])
         shapes += [StepShape(rows, tokens, span) for tokens in (1, chunk) for span in spans]
         shapes.append(StepShape(rows, max(chunk // _RATIO, 1), spans[0]))
     return sorted(set(shapes))
@@ -107,28 +108,31 @@ class Planner:
         return [call for group in groups.values() for call in self._together(group)]
 
     def _together(self, feeds: Mapping[int, Feed]) -> Iterator[Call]:
-        """All rows end in the last call. The odd piece goes first, where the span is least."""
+        """All rows end in the last call. The shortest chunk goes first, where the span is least."""
         left = max(feed.new for feed in feeds.values())
         while left:
             sizes = (n for chunk in self._chunks for n in (left % chunk, chunk) if 0 < n <= left)
-            call = next(filter(None, (self._call(feeds, left, n) for n in dict.fromkeys(sizes))))
+            candidates = (self._call(feeds, left, size) for size in sizes)
+            call = next(call for call in candidates if call is not None)
             yield call
             left = call.left
 
     def _call(self, feeds: Mapping[int, Feed], left: int, size: int) -> Call | None:
         """The cheapest that takes `size` of the last `left` tokens. For 1 there is always one."""
-        counts, exact, span, after = {}, set(), 0, left - size
+        counts, span, after = {}, 0, left - size
+        unpadded = set()  # the counts of the rows that cannot take padding
         for row, (held, new, least) in feeds.items():
             if new > after:
-                counts[row] = count = min(new - after, size)
-                span = max(span, least, end := held + new - after)
-                if self._is_recurrent and end > count:
-                    exact.add(count)
+                counts[row], end = min(new - after, size), held + new - after
+                span = max(span, least, end)
+                if self._is_recurrent and end > counts[row]:
+                    unpadded.add(counts[row])
         lowest = min(counts)
         height = max(counts) - lowest + 1
         for shape in self._shapes:
             fits = shape.rows >= height and shape.tokens >= size and shape.span >= span
-            if fits and exact <= {shape.tokens}:
+            if fits and unpadded <= {shape.tokens}:
+                # Row 0 is preferred, because warmup() has captured the CUDA graph for it.
                 first = 0 if lowest + height <= shape.rows else lowest
                 return Call(shape, min(first, self._heights[-1] - shape.rows), counts, after)
         return None
