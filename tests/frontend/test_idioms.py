@@ -1,7 +1,10 @@
 """Python that export rejects, drops or traces at one size compiles, or is refused by its line."""
 
+import copy
+
 import pytest
 import torch
+from backend_harness import lazy
 from harness import DEVICE, assert_close, check, compile_model, on_device, ranged
 from torch import nn
 
@@ -32,13 +35,25 @@ def test_int_of_a_size_is_named_by_its_line():
         compile_model(lambda x: x / int(2 * x.shape[0]), [ROWS])
 
 
+def through_data(m, x):
+    m.total.data.mul_(0.5).add_(x.data.sum(0))
+    return m.layer(x) + m.total + m.layer.bias.data
+
+
 def test_data_is_read_and_written_in_place():
     def step(m, x):
         m.total.data = m.total.data.to(x.device)
-        m.total.data.mul_(0.5).add_(x.data.sum(0))
-        return m.layer(x) + m.total + m.layer.bias.data
+        return through_data(m, x)
 
     check(Model(step), *CALLS, inputs=[ROWS])
+
+
+def test_data_under_torch_compile(watch):
+    model = Model(through_data).to(DEVICE)
+    fast, eager = lazy(model), copy.deepcopy(model)
+    for _ in range(2):
+        watch.check(fast, eager, *on_device(CALLS[1]))
+    assert_close(model.total, eager.total)
 
 
 def test_an_assignment_to_data_is_refused():

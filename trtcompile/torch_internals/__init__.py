@@ -77,6 +77,8 @@ sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 address_of = torch._C.TensorBase.data_ptr
 version_of = operator.attrgetter("_version")
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+#: What Dynamo records for `x.data`.
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 #: Imported on first use: these need sympy, Dynamo or a CUDA build, and a saved model may not.
 _LAZY = {

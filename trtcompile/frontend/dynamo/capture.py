@@ -16,6 +16,7 @@ from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import shape_exprs
 from trtcompile.profiles.table import InputSpec
 from trtcompile.torch_internals import (
+    GET_DATA,
     InstructionTranslator,
     LocalSource,
     TensorProperty,
@@ -96,6 +97,8 @@ class Capture:
     def module(self, inputs: Sequence[int], weights: Mapping[int, torch.Tensor]) -> nn.Module:
         """The graph as a module that takes the arguments at `inputs` and owns the others."""
         graph = copy.deepcopy(self._graph)
+        for node in graph.find_nodes(op="call_function", target=GET_DATA):  # export rejects it
+            node.target = torch.detach
         return _Restated(fx.GraphModule(self.original, graph), self, inputs, weights)
 
     def widens(self, older: "Capture") -> bool:
