@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import gc
 import threading
+import warnings
 import weakref
 
 import peft
@@ -13,7 +14,7 @@ import torch
 import torchvision
 import transformers
 from generation_models import assert_generates, generator_of, prompts, request, tiny
-from harness import DEVICE, assert_close, assert_matches, compile_model, ranged
+from harness import DEVICE, assert_close, assert_matches, check, compile_model, ranged, stand_in
 from refit_models import Mixed, refittable, retrained, tokens
 from test_architectures import enliven
 from torch import nn
@@ -21,9 +22,11 @@ from torch import nn
 import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.artifact.choices import Choices
+from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.refit_support import check_refit_support
 from trtcompile.converters import registry
 from trtcompile.network.recorder import Recorder
+from trtcompile.runtime import saving
 from trtcompile.runtime.engine import Engine
 
 FP8 = torch.float8_e4m3fn
@@ -175,6 +178,98 @@ def test_a_refit_keeps_the_state_of_serving_and_frees_the_old_engines():
     assert fast.serving_stats()["calls"] == 2 and not fast.engines[0].auto_select_profiles
     with pytest.raises(trtcompile.ProfileError, match="refuse_new_shapes"):
         fast(tokens(8))
+    fast.load_state_dict({f"module.{k}": x for k, x in model.state_dict().items()})
+    assert fast.calls == 0
+
+
+def test_what_a_state_dict_leaves_out_is_reported(pair):
+    model, fast = pair
+    part = {k: x for k, x in retrained(model).state_dict().items() if k != "v.bias"}
+    assert fast.load_state_dict(part, strict=False).missing_keys == ["v.bias"]
+    with pytest.raises(RuntimeError, match=r'Missing key.*"0.v.bias"'):
+        nn.Sequential(fast).load_state_dict({f"0.{k}": x for k, x in part.items()})
+
+
+def test_a_pin_outlasts_a_refit():
+    model, inputs = nn.Linear(4, 4), [ranged((1, 4), (2, 4))]
+    fast = compile_model(model, inputs, refittable=True, auto_select_profiles=False)
+    with trtcompile.optimization_profile(fast, 1):
+        fast.refit(other := retrained(model))
+        assert_matches(fast, other, (torch.randn(2, 4),))
+    assert fast.engines[0].active_profile_index == 0
+
+
+def test_dynamo_follows_a_refit_and_an_exported_program_keeps_its_weights(monkeypatch):
+    model, x, graphs = nn.Linear(4, 4), torch.randn(2, 4, device=DEVICE), []
+    fast = compile_model(model, [x], refittable=True)
+    traced = torch.compile(fast, fullgraph=True, backend=lambda x, _: graphs.append(x) or x)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The saved model cannot be refitted")
+        exported, evaluate = torch.export.export(fast, (x,)), fast.engines[0].artifact.evaluate
+
+    def load(*args, plain=saving.load, **kwargs):
+        stand_in((loaded := plain(*args, **kwargs)).engines[0], evaluate)
+        return loaded
+
+    monkeypatch.setattr(saving, "load", load)
+    for weights in (model, retrained(model)):
+        fast.refit(weights)
+        assert_close((traced(x), exported.module()(x)), (weights(x), model(x)))
+    assert len(graphs) == 1
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Unusual(nn.Module):
+    """A parameter that calls write to, indices, a subclass, and a view into a shared storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.columns = nn.Embedding(24, 4, max_norm=1), nn.Buffer(torch.tensor([1, 2]))
+        self.scale = nn.Parameter(torch.randn(4).as_subclass(Marked))
+        self.bias, self.matrix = map(nn.Parameter, torch.randn(20).split([4, 16]))
+        self.turned = self.matrix.detach().view(4, 4).T
+
+    def forward(self, ids):
+        thirds = (torch.arange(4, device=ids.device) / 3 + torch.full_like(self.bias, 0.1)).sin()
+        x = self.table(ids) @ self.turned * self.scale + (self.bias + thirds + torch.tensor(1) / 7)
+        return x.index_select(-1, self.columns)
+
+
+def test_unusual_weights_are_followed_whatever_the_default_type():
+    with DEVICE:
+        fast, other = refittable(Unusual(), engines=None, fallbacks=None)[1], Unusual()
+    other.columns.copy_(torch.tensor([3, 0]))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        fast.refit(other)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.no_grad():
+        assert_close(fast(ids := tokens()), other(ids).as_subclass(torch.Tensor))
+    with pytest.raises(TrtCompileError, match="first values of 'columns'"):
+        fast.refit({"columns": torch.tensor([4, 0])})
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:2], lambda x: x.T.contiguous()])
+def test_a_state_dict_that_hides_a_weight_is_refused(change):
+    model = nn.Linear(4, 4)
+    model.register_state_dict_post_hook(lambda _, x, *__: x.update(weight=change(x["weight"])))
+    with pytest.raises(TrtCompileError, match="could not change 'weight'"):
+        compile_model(model, [torch.randn(2, 4)], refittable=True)
+
+
+def test_a_cached_engine_that_cannot_be_refitted_is_built_again(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise TrtCompileError("It has folded a weight.")
+
+    monkeypatch.setattr(Draft, "family", "one-for-all")
+    monkeypatch.setattr("trtcompile.compiler.engines.refitted_plan", refuse)
+    options = {"refittable": True, "cache": True, "cache_dir": tmp_path}
+    models, x = (nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 4)
+    assert len({check(model, (x,), **options).engines[0].plan for model in models}) == 2
 
 
 def test_each_variant_and_a_method_are_refitted():

@@ -22,7 +22,7 @@ class WeightSpec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    #: The name that its value goes by, which tied weights share. None if nothing derives from it.
+    #: The name that its value goes by, which tied weights share. None if a refit ignores it.
     source: str | None
 
 
@@ -34,6 +34,8 @@ class Weights:
     values: Mapping[str, torch.Tensor] = field(repr=False)
     #: By source, of the values that the plans and the checks were made for.
     digests: Mapping[str, str] = field(repr=False)
+    #: If the model was compiled with PEFT's adapters in it, a digest of their settings.
+    adapters: str = ""
 
     @property
     def are_absent(self) -> bool:

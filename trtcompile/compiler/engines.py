@@ -139,11 +139,9 @@ class Draft:
         job, recorder, cache = self.job, self.net.recorder, Cache.of(self.job.options)
         name = cache and (self.family or self.key)
         # A build log needs a build.
-        if cache and name and job.options.debug_dir is None and (plan := cache.get(name)):
+        plan = cache.get(name) if cache and name and job.options.debug_dir is None else None
+        if cache and name and plan and (plan := self._with_our_weights(plan)):
             log.info("Found the engine in %s", cache.folder / name)
-            if self.family:  # it may hold another model's weights
-                needed = {i: min(sources) for i, sources in enumerate(self._sources) if sources}
-                plan = refitted_plan(plan, recorder.weights, needed, job.device)
         else:
             start = time.perf_counter()
             plan = build_isolated(recorder, self._settings, cache, job.device)
@@ -152,6 +150,17 @@ class Draft:
                 cache.put(name, plan)
         reread = rereader(cache.folder / name, plan) if cache and name else None
         return EngineArtifact(self.spec, plan, reread=reread, family=self.family)
+
+    def _with_our_weights(self, plan: bytes) -> bytes | None:
+        """A refittable plan in the cache may hold another model's."""
+        if not self.family:
+            return plan
+        needed = {index: min(sources) for index, sources in enumerate(self._sources) if sources}
+        try:
+            return refitted_plan(plan, self.net.recorder.weights, needed, self.job.device)
+        except TrtCompileError as error:  # it would be blamed on the ops, and those be repaired
+            log.info("Building an engine, since the cached one cannot be refitted. %s", error)
+            return None
 
 
 def _evaluator(recorder: Recorder, has_tf32: bool) -> Evaluator:

@@ -44,6 +44,8 @@ def bounded(*axes: tuple[Tensor, Dim], wraps: bool = False) -> Tensor:
 def _fits(index: torch.Tensor, size: Dim, wraps: bool) -> bool:
     if not index.numel():
         return True
+    if isinstance(size, int):  # by the verdict alone, which a refit's other indices may share
+        return bool(index.min().long() >= -size * wraps) and bool(index.max().long() < size)
     low, high = int(index.min()), int(index.max())
     return always_at_most(-low, size if wraps else 0) and always_at_most(high + 1, size)
 

@@ -140,8 +140,7 @@ def compile_declared(
     parts, calls, weights = [], [], None
     leaves = [leaf for _, leaf in declaration.variables]
     if options.refittable:
-        state_dict = model.state_dict() if isinstance(model, nn.Module) else model.state_dict
-        weights = name_weights([branch.graph for branch in branches], state_dict)
+        weights = name_weights([branch.graph for branch in branches], model)
     if options.activation_dtype:
         calls = flat_calls(calibration_calls, leaves, signature, table, device)
     for index, (graph, region, _, _, reason) in enumerate(branches):

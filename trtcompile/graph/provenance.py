@@ -43,8 +43,10 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
     return outside_tracing() if _TAPE.get() else contextlib.nullcontext()
 
 
-def fills_its_storage(x: torch.Tensor) -> bool:
-    return _is_dense(x) and x.nbytes == x.untyped_storage().nbytes()
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements are one run in memory, in any order."""
+    with outside_tracing():
+        return x.permute(order_of(x.stride())).is_contiguous()
 
 
 class _Contents(NamedTuple):
@@ -129,11 +131,15 @@ class Tape(TorchDispatchMode):
             for index, x in enumerate(result if isinstance(result, list | tuple) else [result])
             if isinstance(x, torch.Tensor) and _is_real(x) and id(x.untyped_storage()) not in known
         }
-        if isinstance(result, int | float | complex) or not all(map(_is_dense, made.values())):
+        if isinstance(result, int | float | complex) or not all(
+            map(_starts_its_storage, made.values())
+        ):
             for x in operands:
                 self.require(x)
         elif made:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
+            if _has_default_type(result, operands):  # which may be another one at a refit
+                args, kwargs = self._in_type(result.dtype, op, args, kwargs)
             call = self._call(op, *args, **kwargs)
             names = frozenset[str]().union(*map(self.sources, operands))
             for index, x in made.items():
@@ -143,6 +149,13 @@ class Tape(TorchDispatchMode):
                     self._require(self._call(aten._shape_as_tensor.default, node), shape, names)
                 self._define(x, node, names, is_on_host=False)
         return result
+
+    def _in_type(self, dtype: torch.dtype, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if any(x.name == "dtype" and x.kwarg_only for x in schema(op).arguments):
+            return args, kwargs | {"dtype": dtype}
+        if torch.Tag.pointwise in op.tags:
+            args = fx.node.map_arg(args, lambda x: self._call(aten.to.dtype, x, dtype))
+        return args, kwargs
 
     def _record_write(
         self, op: Any, args: Any, kwargs: Any, operands: Sequence[torch.Tensor]
@@ -228,6 +241,11 @@ def _is_real(x: torch.Tensor) -> bool:
     return is_plain and not x.is_meta
 
 
-def _is_dense(x: torch.Tensor) -> bool:
-    with outside_tracing():
-        return not x.storage_offset() and x.permute(order_of(x.stride())).is_contiguous()
+def _has_default_type(result: Any, operands: Sequence[torch.Tensor]) -> bool:
+    """As the floats of a factory have, or the quotients of integers."""
+    is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+    return is_float and not any(x.is_floating_point() or x.is_complex() for x in operands)
+
+
+def _starts_its_storage(x: torch.Tensor) -> bool:
+    return not x.storage_offset() and is_dense(x)

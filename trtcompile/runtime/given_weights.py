@@ -1,6 +1,5 @@
 """Reads the weights that a user brings, and matches them with those of the compiled model."""
 
-import copy
 import difflib
 import os
 from collections.abc import Collection, Mapping
@@ -13,22 +12,26 @@ from torch import nn
 
 from trtcompile.artifact.weights import Weights, WeightSpec
 from trtcompile.errors import TrtCompileError
+from trtcompile.runtime.adapters import adapter_settings, without_adapters
 from trtcompile.torch_internals import named_inner_tensors
 
 #: What `DistributedDataParallel` and `torch.compile` put before each name.
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
-def read(given: Any, known: Collection[str]) -> dict[str, torch.Tensor]:
-    """From a module, a state dict, or the path of a safetensors file or of a folder of them.
-
-    A PEFT model's adapters are merged, unless the `known` names show that they were compiled apart.
-    """
+def _read(given: Any, weights: Weights) -> dict[str, torch.Tensor]:
     if isinstance(given, str | os.PathLike):
         return _read_files(Path(given))
     if isinstance(given, nn.Module):
-        has_adapters = any(".base_layer." in name for name in known)
-        return plain_tensors((given if has_adapters else _without_adapters(given)).state_dict())
+        if weights.adapters and weights.adapters != adapter_settings(given):
+            raise TrtCompileError(
+                "The model was compiled with adapters in it, and this one's differ: in their "
+                "layers, names or scales, or in being merged or disabled. Compile the base model "
+                "instead, which takes any adapter."
+            )
+        # An exported program shows its adapters only in its names.
+        are_apart = weights.adapters or any(".base_layer." in name for name in weights.specs)
+        return plain_tensors((given if are_apart else without_adapters(given)).state_dict())
     if isinstance(given, torch.export.ExportedProgram):
         return plain_tensors(given.state_dict)
     if not isinstance(given, Mapping):
@@ -47,7 +50,7 @@ def read(given: Any, known: Collection[str]) -> dict[str, torch.Tensor]:
 def plain_tensors(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """A quantized tensor such as torchao's gives its parts, as in "weight.scale"."""
     return {
-        inner: x.detach()
+        inner: x.detach().as_subclass(torch.Tensor) if x.layout is torch.strided else x
         for name, value in state_dict.items()
         if isinstance(value, torch.Tensor)
         for inner, x in named_inner_tensors(value, str(name)).items()
@@ -58,10 +61,12 @@ def host_copy(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def matched(
-    weights: Weights, given: Mapping[str, torch.Tensor], *, whole: bool
-) -> dict[str, torch.Tensor]:
-    """`given` under the names of `weights.specs`. With `whole`, no source may be left out."""
+def matched(weights: Weights, brought: Any, *, whole: bool) -> dict[str, torch.Tensor]:
+    """The tensors of a module, a state dict or safetensors, under the names of `weights.specs`.
+
+    With `whole`, no source may be left out.
+    """
+    given = _read(brought, weights)
     specs, found = weights.specs, {}
     dropped, added = _prefixes(specs, given)
     by_source: dict[str, str] = {}
@@ -77,16 +82,22 @@ def matched(
         if x.data_ptr() != tied.data_ptr() and not x.equal(tied.to(x)):
             raise TrtCompileError(
                 f"Weights {first!r} and {name!r} were tied at compile time, but differ now. "
-                "Give only one of them, or compile the untied model."
+                "Compile the untied model, or give only the one that both are to be."
             )
         found[ours] = x
-    if whole and (missing := [name for name in weights.digests if name not in by_source]):
+    if whole and (missing := left_out(weights, found)):
         others = f" So are {len(missing) - 1} more." if missing[1:] else ""
         name = dropped + missing[0].removeprefix(added)
         raise TrtCompileError(
             f"Weight {name!r} is missing.{others} Pass all of the model's weights."
         )
     return found
+
+
+def left_out(weights: Weights, names: Collection[str]) -> list[str]:
+    """The sources that none of these entries brings."""
+    brought = {weights.specs[name].source for name in names}
+    return [source for source in weights.digests if source not in brought]
 
 
 def _check(name: str, x: torch.Tensor, spec: WeightSpec) -> None:
@@ -134,19 +145,3 @@ def _read_files(path: Path) -> dict[str, torch.Tensor]:
             raise TrtCompileError(f"Two files in {path} hold {twice[0]!r}. Name the one to read.")
         tensors |= shard
     return tensors
-
-
-def _without_adapters(model: Any) -> nn.Module:
-    """A PEFT model as a plain one that computes the same. The original stays as it is."""
-    if not hasattr(model, "active_peft_config"):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise TrtCompileError("A PEFT adapter that learns a prompt cannot be merged into weights.")
-    named = list(model.named_parameters(remove_duplicate=False))
-    adapted = {id(x) for name, x in named if ".base_layer." in name}
-    copied = copy.deepcopy(model, {id(x): x for _, x in named if id(x) not in adapted})
-    is_off = any(getattr(x, "disable_adapters", None) is True for x in model.modules())
-    is_merged = any(getattr(x, "merged", None) is True for x in model.modules())
-    if is_off and is_merged:
-        copied.unmerge_adapter()
-    return copied.unload() if is_off or is_merged else copied.merge_and_unload()

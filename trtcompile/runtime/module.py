@@ -1,10 +1,7 @@
 """`CompiledModule`: what `compile` and `load` return."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
-import itertools
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,36 +10,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from trtcompile.artifact.artifact import Artifact, EngineArtifact, Variant
+from trtcompile.artifact.artifact import Artifact, Variant
 from trtcompile.artifact.report import Report
 from trtcompile.errors import FrozenWeights, TrtCompileError
 from trtcompile.profiles.pinning import PINS, Profiled
 from trtcompile.profiles.table import AUTO, as_scalar, shapes_of
 from trtcompile.runtime import traced
-from trtcompile.runtime.dispatch import Dispatcher
+from trtcompile.runtime.deployment import Deployment
+from trtcompile.runtime.dispatch import Route
 from trtcompile.runtime.engine import Engine
-from trtcompile.runtime.given_weights import matched, read
+from trtcompile.runtime.given_weights import left_out, matched
 from trtcompile.runtime.placement import Placement
 from trtcompile.runtime.refitting import refitted, weights_of
-from trtcompile.runtime.variant import VariantRunner
 from trtcompile.runtime.warmup import flat_calls, warm_up
-from trtcompile.torch_internals import is_tracing_with_fakes, needs_one_graph, own_buffers, pytree
+from trtcompile.torch_internals import (
+    constant_for_dynamo,
+    is_tracing_with_fakes,
+    needs_one_graph,
+    own_buffers,
+    pytree,
+)
 
 
 class CompiledModule(Profiled):
     """Is called like the original model, and holds the buffers that calls change."""
 
-    placement: Placement
     #: Torch-TensorRT's scripts call `module()` on what they load.
     was_loaded = False
+    #: Finds it for an exported program. After a refit, that loads the copy which it holds.
+    export_key: str
 
     def __init__(self, artifact: Artifact, placement: Placement) -> None:
         super().__init__()
         self._signature, self.profile_table = artifact.signature, artifact.table
-        self._artifact, self._engines = _without_plans(artifact), _engines_of(artifact, placement)
-        self.placement = placement
-        self._parts = nn.ModuleList(self._engines)  # where `optimization_profile` finds them
-        self._has_variants = len(artifact.variants) > 1 and bool(self._engines)
+        self._serve_from(Deployment.of(artifact, placement))
+        self._has_variants = len(artifact.variants) > 1 and bool(artifact.engines)
         self._state = {
             name: self._adopt(name, value.detach().clone())
             for name, value in artifact.state.items()
@@ -51,7 +53,7 @@ class CompiledModule(Profiled):
         self._buffer_paths = [tuple(names[id(x)].split(".")) for x in self._buffers_now().values()]
         #: By their shapes and pin, the further calls that `warmup` has had. None before the first.
         self._warmed: dict[Any, tuple[Sequence[Any], int]] | None = None
-        self._place(placement)
+        self._set_up()
         self._borrowed: dict[str, Any] = {"dtype": _float_type(artifact)}
         self.register_load_state_dict_pre_hook(_take_weights)
         self.eval()
@@ -59,43 +61,35 @@ class CompiledModule(Profiled):
     @property
     def artifact(self) -> Artifact:
         """The model as it is now: with its buffers' values, and the kernels compiled so far."""
-        artifact = self._artifact.with_engines(engine.artifact for engine in self._engines)
-        return dataclasses.replace(
-            artifact, state=self._buffers_now(), options=self.placement.options
-        )
+        return self._serving.artifact(self._buffers_now())
 
     @property
     def stateless_artifact(self) -> Artifact:
         """With empty buffers, for a caller that brings its own."""
-        artifact = self._artifact.with_engines(engine.artifact for engine in self._engines)
-        state = {name: torch.empty(0) for name in self._state}
-        return dataclasses.replace(artifact, state=state, options=self.placement.options)
+        return self._serving.artifact({name: torch.empty(0) for name in self._state})
+
+    @property
+    def outline(self) -> Artifact:
+        """`artifact` without its buffers and its plans, which may have to be read from a file."""
+        return self._serving.outline
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        """Those of `artifact` without their plans, which may have to be read from a file."""
-        return self._artifact.variants
+        return self.outline.variants
 
     @property
     def engines(self) -> list[Engine]:
         """In execution order."""
-        return list(self._engines)
+        return list(self._serving.engines)
+
+    @property
+    def placement(self) -> Placement:
+        return self._serving.placement
 
     @property
     def report(self) -> Report:
         """What runs where, and why."""
-        report, placement = self._artifact.report, self.placement
-        checked_on = {engine.spec.name: engine.checked_on for engine in self._engines}
-        engines = (
-            dataclasses.replace(x, checked_on=checked_on.get(x.name, "")) for x in report.engines
-        )
-        inputs = [spec.name for spec in self.profile_table.inputs]
-        programs = (variant.program for variant in self.variants)
-        copied = dict.fromkeys([*inputs, *x.state][i] for x in programs for i in x.copied)
-        report = dataclasses.replace(report, copied=(*copied,))
-        return dataclasses.replace(
-            report, engines=(*engines,), runtime=placement.runtime, runtime_reason=placement.reason
-        )
+        return self._serving.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -105,19 +99,28 @@ class CompiledModule(Profiled):
         if is_tracing_with_fakes():
             return self._forward_traced(args, kwargs)
         inputs = self._signature.flatten(args, kwargs)
-        return self._signature.unflatten(self.run_flat(inputs, self._pin(), self._buffers_now()))
+        serving = self._serving
+        outputs = serving.dispatcher.run(inputs, self._pin(serving), self._buffers_now())
+        return self._signature.unflatten(outputs)
+
+    def run_flat(self, inputs: Sequence[Any], pin: int, state: Mapping[str, Any]) -> list[Any]:
+        return self._serving.dispatcher.run(inputs, pin, state)
+
+    def route(self, inputs: Sequence[Any], pin: int) -> Route:
+        return self._serving.dispatcher.route(inputs, pin)
 
     def call_flat(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
         """What a traced graph calls. `state`, if there is any, takes the place of the buffers."""
         buffers = dict(zip(self._state, state, strict=True)) if state else self._buffers_now()
-        return self.run_flat(inputs, self._pin(), buffers)
+        serving = self._serving
+        return serving.dispatcher.run(inputs, self._pin(serving), buffers)
 
     def _forward_traced(self, args: Any, kwargs: Any) -> Any:
         state = [functools.reduce(getattr, path, self) for path in self._buffer_paths]
         given = zip(self.profile_table.inputs, self._signature.flatten(args, kwargs), strict=True)
         device = self.placement.device
         inputs = [x if torch.is_tensor(x) else as_scalar(spec, x, device) for spec, x in given]
-        outputs = traced.call_traced(self._key, inputs, state)  # type: ignore[arg-type]
+        outputs = traced.call_traced(_key_to_trace(self._key), inputs, state)  # type: ignore[arg-type]
         return pytree.tree_unflatten(outputs, self._signature.output)
 
     def warmup(self, calls: Any = ()) -> None:
@@ -130,10 +133,10 @@ class CompiledModule(Profiled):
         raises, and so do later calls on that profile.
         """
         flat = flat_calls(calls, self._signature, self.profile_table, self.placement.device)
-        pinned = [(inputs, self._pin()) for inputs in flat]
+        pinned = [(inputs, self._pin(self._serving)) for inputs in flat]
         with self._changing:
-            warm_up(self._dispatcher, pinned, self._buffers_now())
-            if self._artifact.weights:
+            warm_up(self._serving.dispatcher, pinned, self._buffers_now())
+            if self.outline.weights:
                 self._warmed = (self._warmed or {}) | {(shapes_of(x), n): (x, n) for x, n in pinned}
 
     def refit(self, weights: Any) -> None:
@@ -146,56 +149,40 @@ class CompiledModule(Profiled):
             pass
 
     @contextlib.contextmanager
-    def refitting(self, weights: Any, *, whole: bool) -> Iterator[None]:
-        """Prepares new engines beside the old, which take over unless the block raises."""
-        known = weights_of(self._artifact)
-        given = matched(known, read(weights, known.specs), whole=whole)
+    def refitting(self, weights: Any, *, whole: bool) -> Iterator[dict[str, torch.Tensor]]:
+        """Prepares new engines beside the old, which take over unless the block raises.
+
+        Yields the given tensors, by the names of the original model.
+        """
+        known = weights_of(self.outline)
+        given = matched(known, weights, whole=whole)
         with self._changing:
-            old = self.stateless_artifact
-            if (new := refitted(old, given)) is old:
-                yield
-                return
-            placement = Placement(self.placement.device, self.placement.options)
-            engines = _engines_of(new, placement)
-            for engine, older in zip(engines, self._engines, strict=True):
-                engine.succeed(older)
-                if placement.runtime != "reference":
-                    engine.executor()
-            dispatcher = _dispatcher(new := _without_plans(new), engines, placement)
-            dispatcher.succeed(self._dispatcher)
-            del old
-            if self._warmed is not None:
-                warm_up(dispatcher, list(self._warmed.values()), self._buffers_now())
-            yield
-            self._artifact, self._engines, self._parts = new, engines, nn.ModuleList(engines)
-            self._serve_from(dispatcher)
+            successor = self._successor(given)
+            yield given
+            # A parameter that calls write to is among the buffers.
+            self._set_buffers({known.specs[name].source: x for name, x in given.items()})
+            if successor:
+                traced.MODULES.pop(self.export_key, None)
+                self.export_key = self._new_key()
+                self._serve_from(successor)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Sets the buffers, and refits a refittable model with the weights among the rest."""
-        buffers = dict(self.named_buffers())
-        weights = {name: x for name, x in state_dict.items() if name not in buffers}
-        if not weights or self._artifact.weights is None:
+        known, buffers = self.outline.weights, dict(self.named_buffers())
+        if known is None or state_dict.keys() <= buffers.keys():
             return super().load_state_dict(state_dict, strict, assign)
-        own = {name: state_dict[name] for name in buffers.keys() & state_dict.keys()}
-        with self.refitting(weights, whole=strict):
+        own = {k: x for k, x in state_dict.items() if k in buffers and k not in known.specs}
+        rest = {name: x for name, x in state_dict.items() if name not in own}
+        with self.refitting(rest, whole=strict) as given:
             loaded = super().load_state_dict(own, False, assign)
-        return type(loaded)([], [])
+            self._set_buffers(given)
+        return type(loaded)(left_out(known, given), [])
 
     def serving_stats(self) -> dict[str, Any]:
         """Counters for a server's metrics, and the bytes that the model holds."""
-        memory = collections.Counter({"engines": 0, "scratch": self.placement.scratch_bytes})
-        for engine in self._engines:
-            memory.update(engine.memory)
-        constants = (
-            x for variant in self._artifact.variants for x in variant.program.code.buffers()
-        )
-        memory["tensors"] = sum(x.nbytes for x in (*constants, *self._buffers_now().values()))
-        if weights := self._artifact.weights:
-            memory["host"] += sum(x.nbytes for x in weights.values.values())
-        kinds = ("engines", "scratch", "tensors", "host")
-        return self._dispatcher.counters() | {"bytes": {kind: memory[kind] for kind in kinds}}
+        return self._serving.stats(self._buffers_now())
 
     def stand_in_for(self, attributes: Mapping[str, Any]) -> None:
         """Answers with these where it has no attribute, buffer or part of that name."""
@@ -216,18 +203,19 @@ class CompiledModule(Profiled):
             return borrowed[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(
-            ("_dispatcher", "run_flat", "route", "_changing")
-        )
+        return super().__getstate__() | {"_changing": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._place(self.placement)
+        self._set_up()
 
-    def _pin(self) -> int:
-        pin = PINS.get().get(self, AUTO)
+    def _pin(self, serving: Deployment) -> int:
+        pin, engines = (pins := PINS.get()).get(self, AUTO), serving.engines
+        if self in pins and engines and engines[0] not in pins and serving.outline.weights:
+            # A refit has replaced the engines that the block pinned. Its end undoes this too.
+            PINS.set(dict.fromkeys(engines, pin) | dict(pins))
         # A pin on the engines must reach the choice between variants too.
-        return self._engines[0].pin if pin == AUTO and self._has_variants else pin
+        return engines[0].pin if pin == AUTO and self._has_variants else pin
 
     def _buffers_now(self) -> dict[str, torch.Tensor]:
         return {name: owner[key] for name, (owner, key) in self._state.items()}
@@ -251,22 +239,36 @@ class CompiledModule(Profiled):
         owner.register_buffer(leaf, value)
         return own_buffers(owner), leaf
 
-    def _place(self, placement: Placement) -> None:
+    @torch.no_grad()
+    def _set_buffers(self, given: Mapping[Any, torch.Tensor]) -> None:
+        for name, buffer in self._buffers_now().items():
+            if name in given:
+                buffer.copy_(given[name])
+
+    def _successor(self, given: Mapping[str, torch.Tensor]) -> Deployment | None:
+        """None if these are the weights that it has."""
+        old = self.stateless_artifact
+        if (new := refitted(old, given)) is old:
+            return None
+        del old  # whose plans may have been read from a file
+        successor = self._serving.successor(new)
+        if self._warmed is not None:
+            warm_up(successor.dispatcher, list(self._warmed.values()), self._buffers_now())
+        return successor
+
+    def _set_up(self) -> None:
         self._changing = threading.RLock()  # held while engines are prepared or replaced
         self._signature.fill_caches()
-        for engine in self._engines:
-            engine.place(placement)
-        self._serve_from(_dispatcher(self._artifact, self._engines, placement))
+        self._key = self._new_key()
+        self.export_key = self._new_key()
 
-    def _serve_from(self, dispatcher: Dispatcher) -> None:
-        """A call reads `run_flat` once, and so runs wholly on one dispatcher's engines."""
-        self._dispatcher, self.placement = dispatcher, dispatcher.placement
-        self._key = secrets.token_hex(16)
-        traced.MODULES[self._key] = self
-        #: `(inputs, pin, state)` gives the flat outputs.
-        self.run_flat = self._dispatcher.run
-        #: `(inputs, pin)` gives the `Route` of such a call.
-        self.route = self._dispatcher.route
+    def _new_key(self) -> str:
+        traced.MODULES[key := secrets.token_hex(16)] = self
+        return key
+
+    def _serve_from(self, deployment: Deployment) -> None:
+        self._parts = nn.ModuleList(deployment.engines)  # where `optimization_profile` finds them
+        self._serving = deployment
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Serves `.to()`, `.cuda()` and the like."""
@@ -282,36 +284,17 @@ class CompiledModule(Profiled):
                     f"An engine's types are fixed. Convert to {moved.dtype} before compiling."
                 )
         if moved.device != source:
-            placement = Placement(moved.device, self.placement.options)
-            self._artifact, self._warmed = self._artifact.to(placement.device), None
-            self._place(placement)
-            for owner, name in self._state.values():
-                owner[name] = owner[name].to(moved.device)
+            with self._changing:
+                self._serve_from(self._serving.moved(moved.device))
+                self._warmed, self._key = None, self._new_key()  # Dynamo must trace it again
+                for owner, name in self._state.values():
+                    owner[name] = owner[name].to(moved.device)
         return self
 
 
-def _without_plans(artifact: Artifact) -> Artifact:
-    """The engines and the buffers change with use, so a module keeps them apart from the rest."""
-    stubs = (EngineArtifact(engine.spec, b"") for engine in artifact.engines)
-    return dataclasses.replace(artifact.with_engines(stubs), state={})
-
-
-def _engines_of(artifact: Artifact, placement: Placement) -> tuple[Engine, ...]:
-    total = sum(len(engine.plan) for engine in artifact.engines) or 1
-    return tuple(
-        Engine(engine, placement, artifact.table.names, variant.profiles, len(engine.plan) / total)
-        for variant in artifact.variants
-        for engine in variant.engines
-    )
-
-
-def _dispatcher(artifact: Artifact, engines: Sequence[Engine], placement: Placement) -> Dispatcher:
-    remaining = iter(engines)
-    runners = [
-        VariantRunner(variant, list(itertools.islice(remaining, len(variant.engines))), placement)
-        for variant in artifact.variants
-    ]
-    return Dispatcher(artifact.table, runners, placement)
+@constant_for_dynamo
+def _key_to_trace(key: str) -> str:
+    return traced.MODULES[key].export_key if torch.compiler.is_exporting() else key
 
 
 def _float_type(artifact: Artifact) -> torch.dtype:
@@ -320,13 +303,18 @@ def _float_type(artifact: Artifact) -> torch.dtype:
     return next((x for x in types if x and x.is_floating_point), torch.float32)
 
 
-def _take_weights(module: CompiledModule, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def _take_weights(
+    module: CompiledModule, state_dict: dict[str, Any], prefix: str, *more: Any
+) -> None:
     """From a parent's state dict too. With `strict=False`, torch would skip them in silence."""
-    buffers = {prefix + name for name, _ in module.named_buffers()}
-    if others := [key for key in state_dict if key.startswith(prefix) and key not in buffers]:
+    _metadata, _strict, missing, *_ = more
+    ours = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
+    buffers = dict(module.named_buffers())
+    if others := [prefix + name for name in ours if name not in buffers]:
         try:
-            module.refit({key.removeprefix(prefix): state_dict[key] for key in others})
+            weights_of(module.outline)
         except FrozenWeights as error:
             raise FrozenWeights(f"Cannot load {others[0]!r}. {error}") from None
+        missing += [prefix + name for name in module.load_state_dict(ours, False).missing_keys]
         for key in others:
             del state_dict[key]  # which is torch's own copy

@@ -1,9 +1,9 @@
 """Gives an artifact other weights, or takes them out. The old artifact stays as it is."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,11 @@ def refitted(artifact: Artifact, given: Mapping[str, torch.Tensor]) -> Artifact:
             _refitted_variant(x, values, changed, old.are_absent, artifact.device)
             for x in artifact.variants
         ]
-    return dataclasses.replace(artifact, variants=tuple(variants), weights=weights)
+    state = {
+        name: values[name].to(x.device) if name in changed else x
+        for name, x in artifact.state.items()
+    }
+    return dataclasses.replace(artifact, variants=tuple(variants), weights=weights, state=state)
 
 
 def _refitted_variant(
@@ -117,40 +121,51 @@ def refitted_plan(
     TensorRT may combine any of them, and fills a stripped plan's gaps with nothing, so all are set.
     """
     dense = [x.cpu().resolve_neg().contiguous() for x in tensors]
-    with _loaded(plan, device, "refit the engine") as engine:
+
+    def refit(engine: Any) -> bytes:
         refitter = trt.Refitter(engine, logger())
-        offered: Collection[str] = set(refitter.get_all_weights())
+        offered = set(refitter.get_all_weights())
         for index, x in enumerate(dense):
             if (name := name_in_plan(index)) in offered:
                 is_int4 = refitter.get_weights_prototype(name).dtype == trt.int4
                 if not refitter.set_named_weights(name, trt_weights(x, is_int4)):
                     raise TensorRTError(f"TensorRT refused the new {name} of an engine.")
-            elif index in needed:
+            elif index in needed and x.numel():
                 raise FrozenWeights(
                     f"TensorRT has folded {needed[index]!r} into the engine, so it cannot be "
                     "refitted. Compile the model again with the new weights."
                 )
         if (missing := refitter.get_missing_weights()) or not refitter.refit_cuda_engine():
             raise TensorRTError(f"TensorRT could not refit the engine. It lacks {missing}.")
-        del refitter  # before its engine
         return _serialized(engine, with_weights=True)
+
+    return _edited(plan, device, "refit the engine", refit)
 
 
 def _stripped_plan(plan: bytes, device: torch.device) -> bytes:
-    with _loaded(plan, device, "take the weights out of the engine") as engine:
-        return _serialized(engine, with_weights=False)
+    action = "take the weights out of the engine"
+    return _edited(plan, device, action, lambda engine: _serialized(engine, with_weights=False))
 
 
-@contextlib.contextmanager
-def _loaded(plan: bytes, device: torch.device, action: str) -> Iterator[Any]:
-    """A copy of the engine that no CUDA graph knows. Replaying one from before a refit crashes."""
+def _edited(plan: bytes, device: torch.device, action: str, edit: Callable[[Any], bytes]) -> bytes:
+    """Works on a copy of the engine, since replaying a CUDA graph from before a refit crashes.
+
+    The copy is freed before other threads may capture again, also if this raises.
+    """
     if device.type != "cuda":
         raise TrtCompileError(f"TensorRT needs a GPU to {action}. Move the model to one.")
-    with between_captures(), cuda.OnDevice(device.index), cuda.beside_captures(), checked(action):
-        runtime = trt.Runtime(logger())
+
+    def load_and_edit(runtime: Any) -> bytes:
         if (engine := runtime.deserialize_cuda_engine(plan)) is None:
             raise TensorRTError(f"TensorRT could not {action}, because it could not load it.")
-        yield engine
+        return edit(engine)
+
+    with between_captures(), cuda.OnDevice(device.index), cuda.beside_captures(), checked(action):
+        try:
+            return load_and_edit(trt.Runtime(logger()))
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
 
 
 def _serialized(engine: Any, with_weights: bool) -> bytes:

@@ -14,7 +14,7 @@ from trtcompile.artifact.artifact import Artifact
 from trtcompile.artifact.format import container, document, files
 from trtcompile.errors import TensorRTError, TrtCompileError, TrtCompileWarning
 from trtcompile.options import RUNTIME_OPTIONS, Options
-from trtcompile.runtime.given_weights import matched, read
+from trtcompile.runtime.given_weights import matched
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
 from trtcompile.runtime.refitting import refitted, weights_of, without_weights
@@ -144,7 +144,7 @@ def _with_weights(artifact: Artifact, given: Any, placement: Placement, path: st
             )
         return artifact
     known, whole = weights_of(artifact), are_absent or isinstance(given, torch.nn.Module)
-    tensors = matched(known, read(given, known.specs), whole=whole)
+    tensors = matched(known, given, whole=whole)
     return refitted(dataclasses.replace(artifact, device=placement.device), tensors)
 
 

@@ -20,6 +20,7 @@ def encode_weights(weights: Weights, writer: Writer) -> dict[str, Any]:
         "digests": dict(weights.digests),
         "values": {name: writer.tensor(x) for name, x in weights.values.items()},
         "absent": weights.are_absent,
+        "adapters": weights.adapters,
     }
 
 
@@ -43,7 +44,7 @@ def decode_weights(data: Any, reader: Reader) -> Weights:
         raise ValueError("its weights differ in their names")
     if any((x.shape, x.dtype) != specs[name][:2] for name, x in held.items()):
         raise ValueError("a weight has another shape or type than its entry")
-    return Weights(specs, held, digests)
+    return Weights(specs, held, digests, typed(data["adapters"], str))
 
 
 def encode_derivations(derivations: Derivations, writer: Writer) -> dict[str, Any]:

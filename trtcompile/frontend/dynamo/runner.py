@@ -162,7 +162,7 @@ class Runner:
         arguments = self._capture.arguments
         try:
             build.module.refit({arguments[i].name: values[i] for i in self._cache.indices})
-        except TrtCompileError as error:
+        except (TrtCompileError, torch.OutOfMemoryError) as error:  # a build needs one copy less
             log.warning("Cannot refit %s. %s", self._name, error)
             return False
         log.info("Refitted %s with new weights.", self._name)

@@ -23,7 +23,6 @@ from trtcompile.integrations.generation.rows import Rows
 from trtcompile.integrations.generation.sampling import sample
 from trtcompile.integrations.generation.shapes import StepShape
 from trtcompile.integrations.model_facts import cache_argument, vocabulary_size
-from trtcompile.runtime.given_weights import read
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.saving import save
 
@@ -164,10 +163,9 @@ class Generator:
         self._refit(state_dict, whole=strict)
 
     def _refit(self, weights: Any, whole: bool) -> None:
-        tensors = read(weights, ())
         with contextlib.ExitStack() as held, contextlib.ExitStack() as refits:
             for part in self.parts.values():
-                refits.enter_context(part.refitting(tensors, whole=whole))
+                refits.enter_context(part.refitting(weights, whole=whole))
             held.enter_context(self._lock)  # until all parts have changed
 
     def get_encoder(self, modality: str | None = None) -> Any:
