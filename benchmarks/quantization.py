@@ -19,13 +19,14 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
 
 
 def table(rows: Rows) -> str:
-    speeds = [
-        Figure(
-            f"{mode}, {label}: times as fast as bfloat16",
-            1 / comparison.ratio(rows, NAME, label, f"trtcompile-{mode}", PLAIN),
-            at_least=GOALS.get((mode, label)),
-        )
-        for mode in QUANTIZED
-        for label in WORKLOADS[NAME].calls
-    ]
-    return "\n\n".join(filter(None, [comparison.times(rows, WORKLOADS), figures(*speeds)]))
+    """Rounding can take a deep random model far from eager, so a speed stands beside its error."""
+    found = []
+    for mode in QUANTIZED:
+        row = rows[f"{NAME}/trtcompile-{mode}"]
+        for label in WORKLOADS[NAME].calls:
+            ours, plain = row[f"us {label}"], comparison.us(row.beside(f"{NAME}/{PLAIN}"), label)
+            words, goal = "times as fast as bfloat16", GOALS.get((mode, label))
+            found.append(Figure(f"{mode}, {label}: {words}", plain / ours, at_least=goal))
+        limit = row.get("allowed_error")
+        found.append(Figure(f"{mode}: error on random weights", row["error"], limit))
+    return "\n\n".join(filter(None, [comparison.times(rows, WORKLOADS), figures(*found)]))

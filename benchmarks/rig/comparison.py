@@ -58,7 +58,8 @@ def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: fl
     # By the fourth call, every peer has captured its graph.
     found = max([error(run(*call), wanted) for call, wanted in pairs for _ in range(4)])
     quantized = (limit for name, limit in _MAX_QUANTIZED_ERROR.items() if name in peer)
-    note(error=found, is_wrong=found > max([MAX_ERROR[workload.dtype], *quantized]))
+    allowed = max([MAX_ERROR[workload.dtype], *quantized])
+    note(error=found, allowed_error=allowed, is_wrong=found > allowed)
     _time(run, job, labels)
     if hasattr(run, "serving_stats"):
         with noting_gpu_bytes(run, besides=sum(x.nbytes for x in run.buffers())):
