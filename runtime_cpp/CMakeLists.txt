@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(trtcompile VERSION 0.1.0 LANGUAGES CXX)
+project(trtcompile VERSION 0.2.0 LANGUAGES CXX)
 
 option(TRTCOMPILE_PYTHON "Build the Python extension instead of the CMake package" OFF)
 option(TRTCOMPILE_EXECUTORCH "Build the ExecuTorch backend, against the executorch wheel" OFF)
@@ -62,7 +62,7 @@ else()
   endif()
 
   include(CMakePackageConfigHelpers)
-  write_basic_package_version_file(trtcompileConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+  write_basic_package_version_file(trtcompileConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
   install(TARGETS runtime EXPORT trtcompileTargets ARCHIVE DESTINATION lib)
   install(DIRECTORY include/ DESTINATION include)
   install(EXPORT trtcompileTargets NAMESPACE trtcompile:: DESTINATION lib/cmake/trtcompile)

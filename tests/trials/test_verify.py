@@ -1,6 +1,8 @@
 """`verify=True` finds a wrong op, and accepts rounding."""
 
+import gc
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import trtcompile
 from trtcompile import TrtCompileError, TrtCompileWarning
+from trtcompile.trials.baseline import Baseline
 
 aten = torch.ops.aten
 ROWS = [ranged((1, 8), ((2, 4, 9), 8))]
@@ -139,3 +142,19 @@ def test_says_when_it_cannot_check():
     with pytest.warns(TrtCompileWarning, match="verify skipped"):
         inputs = [torch.randn(3, 2), trtcompile.Input((2,), dtype=torch.int64)]
         compile_model(lambda x, i: x[i - 100], inputs, verify=True)
+
+
+def test_the_check_holds_few_of_pytorchs_results_at_a_time(monkeypatch):
+    alive, most, create = weakref.WeakSet(), [], Baseline.__init__
+
+    def counting(baseline, *args):
+        create(baseline, *args)
+        gc.collect()
+        alive.add(baseline)
+        most.append(len(alive))
+
+    monkeypatch.setattr(Baseline, "__init__", counting)
+    fast = compile_model(torch.sin, [ranged(*[(n, 4) for n in range(1, 7)])], verify=True)
+    assert len(most) >= 6 and max(most) <= 2
+    spec = fast.engines[0].spec
+    assert spec.if_fixed(2, [(3, 4)]), "its kernels may be compiled beside the others'"

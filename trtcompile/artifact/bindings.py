@@ -35,7 +35,9 @@ class EngineSpec:
 
     def if_fixed(self, declared: int, shapes: Sequence[Shape]) -> Shapes | None:
         """This call, if it has a profile to itself."""
-        return Shapes(declared, tuple(shapes)) if tuple(shapes) in self._fixed_profiles else None
+        is_declared_so = self.table.corner(declared, "min") == self.table.corner(declared, "max")
+        is_fixed = is_declared_so or tuple(shapes) in self._fixed_profiles
+        return Shapes(declared, tuple(shapes)) if is_fixed else None
 
     @functools.cached_property
     def _fixed_profiles(self) -> dict[tuple[Shape, ...], int]:

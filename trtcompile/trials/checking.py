@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -17,10 +17,11 @@ from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, i
 from trtcompile.runtime.kernels import KernelFarm
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.jitter import can_tip
-from trtcompile.trials.probes import BETWEEN, BUCKET, Probe, probes
+from trtcompile.trials.probes import BETWEEN, BUCKET, Probe, probes, ways_to_fill, with_baseline
 
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
 _LIVE, _SAVED = ("opt", "min", BETWEEN, "max"), ("opt", BETWEEN)
+_MIN = "the min of"
 
 
 class Fault(TrtCompileError):
@@ -39,31 +40,40 @@ def is_live(job: Job) -> bool:
 
 def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact) -> EngineArtifact:
     """Raises a `Fault` if the engine fails, and `torch.OutOfMemoryError` if it cannot be tried."""
+    ways, checks = ways_to_fill(job, stage, net), _Checks(stage)
     if not is_live(job):
-        return dataclasses.replace(
-            engine, checks=_checks(stage, [*probes(job, stage, net, _SAVED)])
-        )
+        for probe in probes(job, stage, net, _SAVED):
+            if case := with_baseline(probe, ways):
+                checks.offer(*case)
+        return dataclasses.replace(engine, checks=checks.kept)
+    # The first size that a context meets can spoil its kernels, so begin with the smallest.
+    # A kernel that was compiled for a large size can also fail at a small one, so end with it too.
+    planned = list(probes(job, stage, net, _LIVE))
+    smallest = [probe for probe in planned if probe.where == _MIN]
+    others = [probe for probe in planned if probe.where != _MIN]
+    calls = [*smallest, *others, *smallest] if planned[1:] else planned
+    fixed = [engine.spec.if_fixed(probe.call.profile, probe.call.shapes) for probe in calls]
+
+    def cases(order: Iterable[int]) -> Iterator[tuple[Probe, Baseline]]:
+        """One at a time, since each holds all of PyTorch's results, and those may be a KV cache."""
+        for index in order:
+            if case := with_baseline(calls[index], ways):
+                if job.device.type == "cuda":
+                    torch.cuda.empty_cache()  # for the worker
+                yield case
+                if index >= len(calls) - len(planned):  # a minimum counts at its second turn
+                    checks.offer(*case)
+
     with isolated(engine, job.device, job.options) as trial:
-        # The first size that a context meets can spoil its kernels, so begin with the smallest.
-        cases = sorted(
-            probes(job, stage, net, _LIVE), key=lambda case: case[0].where != "the min of"
-        )
-        if job.device.type == "cuda":
-            torch.cuda.empty_cache()  # for the worker, and to leave the process as it was
-        # A kernel that was compiled for a large size can also fail at a small one.
-        again = [case for case in cases if case[0].where == "the min of"] if cases[1:] else []
-        calls = [*cases, *again]
-        fixed = [engine.spec.if_fixed(probe.call.profile, probe.call.shapes) for probe, _ in calls]
         farm = KernelFarm(lambda: engine, job.device, job.options, trial.add_kernels)
-        compare(trial, stage, net, (calls[index] for index in farm.assisting(fixed)))
+        compare(trial, stage, net, cases(farm.assisting(fixed)))
         kernels = trial.kernels()
-    is_complete = len({probe.call.profile for probe, _ in cases}) == len(job.table.names)
+    if job.device.type == "cuda":
+        torch.cuda.empty_cache()  # which leaves the process as it was
+    is_complete = len({check.call.profile for check in checks.kept}) == len(job.table.names)
     machine = "the reference runtime" if job.runs_on_reference else cuda.describe(job.device)
     return dataclasses.replace(
-        engine,
-        kernels=kernels,
-        checks=_checks(stage, cases),
-        checked_on=machine if is_complete else "",
+        engine, kernels=kernels, checks=checks.kept, checked_on=machine if is_complete else ""
     )
 
 
@@ -86,13 +96,15 @@ def compare(
         raise Fault(problem, made)
 
 
-def _checks(stage: Stage, cases: Sequence[tuple[Probe, Baseline]]) -> tuple[Check, ...]:
+class _Checks:
     """Each bucket, and two more for a profile at most: each costs a compilation of kernels."""
-    order, tips = ["the opt of", BETWEEN], any(map(can_tip, stage.ops))
-    checks: list[Check] = []
-    counts: collections.Counter[int] = collections.Counter()
-    for probe, baseline in sorted(cases, key=lambda case: case[0].where not in order):
-        counts[probe.call.profile] += probe.where != BUCKET
-        if probe.where == BUCKET or counts[probe.call.profile] <= 2:
-            checks.append(Check(probe.call, baseline.excerpts(tips)))
-    return tuple(checks)
+
+    def __init__(self, stage: Stage) -> None:
+        self.kept: tuple[Check, ...] = ()
+        self._tips = any(map(can_tip, stage.ops))
+        self._counts: collections.Counter[int] = collections.Counter()
+
+    def offer(self, probe: Probe, baseline: Baseline) -> None:
+        self._counts[probe.call.profile] += probe.where != BUCKET
+        if probe.where == BUCKET or self._counts[probe.call.profile] <= 2:
+            self.kept += (Check(probe.call, baseline.excerpts(self._tips)),)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -98,29 +98,34 @@ class Probe:
             return run_nodes(calls, given, results, self.job.symbols, self.point, initializing)
 
 
-def probes(
-    job: Job, stage: Stage, net: Network, wanted: Sequence[str]
-) -> Iterator[tuple[Probe, Baseline]]:
-    """For each wanted place of each profile, the first made-up call that PyTorch takes."""
-    candidates = [fills(job, node) for node in stage.inputs] + [[_NOISE]] * len(net.size_inputs)
+def probes(job: Job, stage: Stage, net: Network, wanted: Sequence[str]) -> Iterator[Probe]:
+    """One for each wanted place of each profile. `with_baseline` chooses its values."""
     for profile in range(len(job.table.names)):
         for where, point in _points(job, stage, profile, wanted):
             shapes = [shape_at(node.meta["val"], job.symbols, point) for node in stage.inputs]
             shapes += [(evaluate(size, point),) for size in net.size_inputs]
-            found = None
-            for tried in attempts(candidates):
-                probe = Probe(job, stage, where, point, Call(profile, tuple(shapes), tried))
-                try:
-                    baseline = probe.baseline(stage)
-                except Exception as error:  # the model's own, of any kind, or a lack of memory
-                    log.debug("PyTorch cannot run %s: %s", probe, error)
-                    continue
-                if found is None or baseline.is_informative:
-                    found = probe, baseline
-                if baseline.is_informative:
-                    break
-            if found:
-                yield found
+            yield Probe(job, stage, where, point, Call(profile, tuple(shapes), ()))
+
+
+def ways_to_fill(job: Job, stage: Stage, net: Network) -> list[tuple[Fill, ...]]:
+    candidates = [fills(job, node) for node in stage.inputs] + [[_NOISE]] * len(net.size_inputs)
+    return list(attempts(candidates))
+
+
+def with_baseline(probe: Probe, ways: Sequence[tuple[Fill, ...]]) -> tuple[Probe, Baseline] | None:
+    """In the first way that tells something, or else the first that PyTorch takes at all."""
+    found = None
+    for way in ways:
+        probe = replace(probe, call=probe.call._replace(fills=way))
+        try:
+            baseline = probe.baseline(probe.stage)
+        except Exception as error:  # the model's own, of any kind, or a lack of memory
+            log.debug("PyTorch cannot run %s: %s", probe, error)
+            continue
+        if baseline.is_informative:
+            return probe, baseline
+        found = found or (probe, baseline)
+    return found
 
 
 def attempts(candidates: Sequence[Sequence[Fill]]) -> Iterator[tuple[Fill, ...]]:
