@@ -13,7 +13,17 @@ TREES = {
 
 #: Each imports only from those before it. A saved model needs nothing after the runtime.
 ORDER = [
-    *("errors", "torch_internals", "aliases", "options", "target", "profiles", "artifact", "cache"),
+    *(
+        "errors",
+        "caller",
+        "torch_internals",
+        "aliases",
+        "options",
+        "target",
+        "profiles",
+        "artifact",
+        "cache",
+    ),
     "runtime",
     *("reference", "graph", "lowering", "network", "converters", "partition", "compiler", "trials"),
     *("frontend", "integrations", "tools", "cli", "__init__", "__main__"),

@@ -15,8 +15,8 @@ from rig.workloads import DEVICE
 
 #: A timing takes at least this many calls and this long. The first quarter only warms the GPU.
 MIN_CALLS, MIN_SECONDS = 16, 0.2
-#: The `error` above which a result is wrong. bfloat16 has three bits fewer than float16.
-MAX_ERROR = {torch.float32: 0.02, torch.float16: 0.02, torch.bfloat16: 0.16}
+#: The `error` above which a result is wrong. In bfloat16, eager itself is 2% from float32.
+MAX_ERROR = {torch.float32: 0.02, torch.float16: 0.02, torch.bfloat16: 0.06}
 
 synchronize = torch.get_device_module(DEVICE).synchronize
 

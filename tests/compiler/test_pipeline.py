@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, assert_matches, compile_model, ranged
+from harness import DEVICE, assert_matches, check, compile_model, ranged
 from torch import nn
 
 import trtcompile
@@ -162,3 +162,13 @@ def test_an_engine_takes_its_inputs_in_the_order_of_the_call():
     (engine,) = compile_model(program).engines
     assert [x.name for x in engine.spec.table.inputs] == ["a", "b", "c", "size:0", "size:1"]
     assert_matches(engine, Backwards(), (*tensors, 2, 5))
+
+
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_only_indexing_by_a_mask_rules_out_a_cuda_graph(by_mask):
+    def model(x, rows):
+        return (x > 0)[rows > 0 if by_mask else rows].sum(0) + 1
+
+    call = torch.randn(3, 4), torch.tensor([2, 0, 1])
+    fast = check(model, call, torch_executed_ops=["aten.index"], engines=None, fallbacks=None)
+    assert fast.artifact.program.capturable != by_mask

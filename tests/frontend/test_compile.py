@@ -266,6 +266,13 @@ def test_autocast_at_compile_time_is_compiled_in(inside):
     assert_matches(fast, cast(plain), (torch.randn(4, 4) / 2,))
 
 
+def test_a_model_that_was_made_under_inference_mode():
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).to(DEVICE)
+        x = torch.randn(3, 4, device=DEVICE)
+        assert_close(compile_model(model, [x])(x), model(x))
+
+
 def test_compiling_under_inference_mode_leaves_ordinary_buffers():
     model = nn.Sequential(nn.BatchNorm1d(3)).eval().to(DEVICE)
     model.register_forward_hook(lambda module, _, y: y + module[0].num_batches_tracked.add_(1))

@@ -416,3 +416,21 @@ def test_calls_in_another_thread_see_the_old_weights_or_the_new(name):
     assert len(seen) > 3
     for result in seen:
         assert_close(result, min(expected, key=lambda y: (y - result).norm()))
+
+
+def test_a_checked_buffer_of_indices_is_refitted_and_still_checked():
+    class Picking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.tensor([0, 1]))
+
+        def forward(self, x):
+            return x.index_select(0, self.rows).sin()
+
+    model, x = Picking(), torch.randn(4, 2, device=DEVICE)
+    fast = compile_model(model, [x], refittable=True, check_indices=True, fallbacks=None)
+    fast.refit({"rows": torch.tensor([3, 2])})
+    assert_close(fast(x), x[[3, 2]].sin())
+    with pytest.raises(TrtCompileError, match=r"out of range|first values of 'rows'"):
+        fast.refit({"rows": torch.tensor([4, 2])})
+        fast(x)

@@ -139,12 +139,15 @@ class ProgramWriter:
         results = facts.tensors(node)
         operands = [x for source in facts.variable_inputs(node) for x in facts.tensors(source)]
         operands += [x for s in node.all_input_nodes for x in facts.tensors(s) if x.ndim]
-        # Indexing by a mask reads back how many elements it selects.
-        masked = kinds.index_lists(node.target) and any(x.dtype == torch.bool for x in operands)
+        if lists := kinds.index_lists(node.target):
+            # Only indexing by a mask reads back how many elements it selects.
+            indices = (x for x in facts.traced(node.args[lists[0]]) if x is not None)
+            reads_back = any(x.dtype in (torch.bool, torch.uint8) for x in indices)
+        else:
+            reads_back = bool(_UNCAPTURABLE_TAGS.intersection(node.target.tags))  # type: ignore[union-attr]
         return (
             bool(results)
-            and not (kinds.is_random(node) or facts.unknown_shape(node) or masked)
-            and not _UNCAPTURABLE_TAGS.intersection(node.target.tags)  # type: ignore[union-attr]
+            and not (kinds.is_random(node) or facts.unknown_shape(node) or reads_back)
             and kinds.packet(node.target) not in kinds.LINEAR_ALGEBRA
             and all(x.device == self._device for x in results + operands)
         )

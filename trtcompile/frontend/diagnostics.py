@@ -8,9 +8,9 @@ from typing import Any
 from torch import fx
 
 from trtcompile.artifact.report import Report
+from trtcompile.caller import warn
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend.branches import Branch
-from trtcompile.frontend.caller import warn
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.export import export
 from trtcompile.frontend.original import Original

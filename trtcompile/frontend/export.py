@@ -17,10 +17,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtcompile.artifact import structure
+from trtcompile.caller import is_users
 from trtcompile.errors import TrtCompileError
 from trtcompile.frontend import idioms, operand_types
 from trtcompile.frontend.attributes import Changes, make_buffer
-from trtcompile.frontend.caller import is_users
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.frontend.guards import noting_comparisons
 from trtcompile.frontend.mistraced import Respelled, may_be_mistraced
@@ -258,6 +258,10 @@ def _exportable(
         if id(x) in packed or (is_plain and x.is_contiguous()):
             originals[id(clone := cloned(x))] = x
             return clone
+        if x.requires_grad and x.is_inference():  # which torch refuses to fake
+            frozen = nn.Parameter(x.detach(), False) if isinstance(x, nn.Parameter) else x.detach()
+            originals[id(frozen)] = x
+            return frozen
         return x
 
     with replica(model, replace) as copied:

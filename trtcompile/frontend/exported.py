@@ -7,8 +7,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
+from trtcompile.caller import warn
 from trtcompile.errors import ProfileError, TrtCompileError
-from trtcompile.frontend.caller import warn
 from trtcompile.frontend.declaration import Declaration
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import to_sympy

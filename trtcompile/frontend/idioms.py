@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trtcompile.caller import is_users
 from trtcompile.errors import TrtCompileError
-from trtcompile.frontend.caller import is_users
 from trtcompile.frontend.replica import global_scopes
 from trtcompile.frontend.state import is_same_view
 from trtcompile.torch_internals import FakeTensor

@@ -15,7 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtcompile.artifact.ops import check_index, low_bit_embedding
-from trtcompile.graph import editing, facts, kinds, origins
+from trtcompile.graph import editing, facts, kinds, origins, provenance
 from trtcompile.graph.kinds import aten
 from trtcompile.profiles.symbols import Symbols
 
@@ -111,7 +111,8 @@ def _size(user: fx.Node, x: fx.Node, dim: int | None = None) -> Any:
 
 def _span(index: fx.Node) -> _Span:
     """Sees through views and through `start + arange(n)`, so that an input can be checked as is."""
-    if (known := facts.constant(index)) is not None and known.numel():
+    known = facts.constant(index)
+    if known is not None and known.numel() and not provenance.sources(known):
         return _Span(None, int(known.min()), int(known.max()))
     named, op = facts.arguments(index), kinds.packet(index.target)
     if facts.unknown_shape(index):

@@ -6,7 +6,6 @@ import logging
 import math
 import threading
 import typing
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +13,12 @@ import torch
 from torch.autograd import profiler
 
 from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.caller import warn
 from trtcompile.errors import (
     Mismatch,
     ProfileError,
     TensorRTError,
     TrtCompileError,
-    TrtCompileWarning,
 )
 from trtcompile.options import Verbosity
 from trtcompile.profiles.examples import zeros
@@ -236,7 +235,7 @@ class Engine(Profiled):
             message = (
                 f"{self.spec.name} is not checked: the GPU lacks the memory for a second copy."
             )
-            warnings.warn(message, TrtCompileWarning, stacklevel=4)
+            warn(message)
         for profile in self.failures:
             self._refuse(profile)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import io
 import os
-import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +11,8 @@ import torch
 from trtcompile.aliases import check_save_options, without_aliases
 from trtcompile.artifact.artifact import Artifact
 from trtcompile.artifact.format import container, document, files
-from trtcompile.errors import TensorRTError, TrtCompileError, TrtCompileWarning
+from trtcompile.caller import warn
+from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import RUNTIME_OPTIONS, Options
 from trtcompile.runtime.given_weights import matched
 from trtcompile.runtime.module import CompiledModule
@@ -49,11 +49,9 @@ def save(
     if not weights:
         artifact = without_weights(artifact)
     elif artifact.weights and not artifact.has_refittable_plans:
-        warnings.warn(
+        warn(
             "The saved model cannot be refitted, because its engines were built for the reference "
-            "runtime. Compile it on a GPU for that.",
-            TrtCompileWarning,
-            stacklevel=2,
+            "runtime. Compile it on a GPU for that."
         )
     if _is_file_object(path, "write"):
         return _save_into(path, artifact, external_data)

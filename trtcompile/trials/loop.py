@@ -1,17 +1,17 @@
 """Compiles a job, tries each engine, and compiles again with a repair until all of them pass."""
 
 import dataclasses
-import warnings
 
 import torch
 
 from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.report import Repair
+from trtcompile.caller import warn
 from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.pipeline import StageFailure, compile_graph
-from trtcompile.errors import Mismatch, TrtCompileError, TrtCompileWarning
+from trtcompile.errors import Mismatch, TrtCompileError
 from trtcompile.graph import origins
 from trtcompile.trials.blame import Suspect
 from trtcompile.trials.checking import Fault, checked_engine
@@ -55,7 +55,7 @@ def compile_and_check(job: Job, choices: Choices) -> Artifact:
     if repairs:
         listed = "".join(f"\n- {made}" for made in repairs)
         message = f"trtcompile repaired {len(repairs)} fault(s) in this model's engines:{listed}"
-        warnings.warn(message, TrtCompileWarning, stacklevel=2)
+        warn(message)
     report = dataclasses.replace(artifact.report, repairs=tuple(repairs))
     return dataclasses.replace(artifact, report=report)
 
@@ -72,7 +72,7 @@ def _tried(draft: Draft) -> EngineArtifact:
             checked = checked_engine(draft.job, draft.stage, draft.net, engine)
         except torch.OutOfMemoryError:
             message = f"{draft.name} is not checked, because the GPU lacks the memory to load it."
-            warnings.warn(message, TrtCompileWarning, stacklevel=2)
+            warn(message)
             return engine
         verdict.note_pass(checked)
     return checked

@@ -1,7 +1,6 @@
 """Shows that padding to a bucket changes no result, by running the model with and without it."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ import sympy
 import torch
 
 from trtcompile.artifact.padding import Padding
+from trtcompile.caller import warn
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.outputs import cuts
-from trtcompile.errors import HarmfulPadding, TrtCompileWarning
+from trtcompile.errors import HarmfulPadding
 from trtcompile.graph import facts, kinds
 from trtcompile.profiles.points import followed
 from trtcompile.profiles.symbols import Point
@@ -27,11 +27,9 @@ def check_padding(job: Job) -> None:
     for symbol, small, large in _cases(job):
         shown[symbol] = _Comparison(job, symbol, small, large).passes() or shown.get(symbol, False)
     if unshown := [str(symbol) for symbol in shown if not shown[symbol]]:
-        warnings.warn(
+        warn(
             f"Nothing shows that padding {' and '.join(unshown)} is harmless: the model gives no "
-            "stable result on made-up inputs. Compare a padded call with eager yourself.",
-            TrtCompileWarning,
-            stacklevel=2,
+            "stable result on made-up inputs. Compare a padded call with eager yourself."
         )
 
 

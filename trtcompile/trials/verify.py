@@ -4,7 +4,6 @@ What this adds to the engines' own checks is the trace, the lowering and the pro
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +11,10 @@ import torch
 from torch import fx
 
 from trtcompile.artifact.artifact import Artifact
+from trtcompile.caller import warn
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.passes import lower
-from trtcompile.errors import Mismatch, TrtCompileWarning
+from trtcompile.errors import Mismatch
 from trtcompile.graph import facts, kinds, origins
 from trtcompile.profiles.input import CORNERS, profile_label
 from trtcompile.profiles.symbols import Point
@@ -66,7 +66,7 @@ class Verifier:
             is_checked = True
         if not is_checked:
             message = f"verify skipped {where}: the model takes no made-up input there ({failure})."
-            warnings.warn(message, TrtCompileWarning, stacklevel=2)
+            warn(message)
 
     def _compare(
         self, inputs: list[Any], expected: list[Any], profile: int, point: Point, where: str

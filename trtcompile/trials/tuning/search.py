@@ -6,17 +6,16 @@ import gc
 import itertools
 import operator
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.variants import Part, joined
+from trtcompile.caller import warn
 from trtcompile.compiler.engines import Draft
 from trtcompile.compiler.job import Job
 from trtcompile.compiler.passes import lower
-from trtcompile.errors import TrtCompileWarning
 from trtcompile.graph import facts
 from trtcompile.runtime.bars import Bars, shown
 from trtcompile.runtime.kernels import affordable_workers
@@ -33,7 +32,7 @@ _SINGLE_SHARE, _COMBINED_SHARE = 1 / 3, 1 / 2
 def tuned(job: Job, default: Artifact, checked: Callable[[Draft], EngineArtifact]) -> Artifact:
     """`checked` builds and checks an engine of a winner, and raises if that finds a fault."""
     if not can_time(job):
-        _warn("tune=True needs a GPU to time candidates on, so this is the default build.")
+        warn("tune=True needs a GPU to time candidates on, so this is the default build.")
         return default
     results = Results(job, default.choices)
     is_complete = bool(results.all) or _Search(job, default, results).run()
@@ -74,15 +73,15 @@ class _Search:
             with shown() as bars:
                 self._search(bars)
         except KeyboardInterrupt:
-            _warn("Tuning was interrupted, so this is the fastest build that it had found.")
+            warn("Tuning was interrupted, so this is the fastest build that it had found.")
             return False
         if not self._results.profiles:
             problems = self._results.all[0].timings.values()
             cause = next(iter(problems), "it takes no made-up input")
-            _warn(f"The model cannot be timed ({cause}), so this is the default build.")
+            warn(f"The model cannot be timed ({cause}), so this is the default build.")
             return False
         if self._was_cut_short and len(self._results.all) == 1:
-            _warn(
+            warn(
                 f"tuning_budget={self._job.options.tuning_budget} seconds is too small for one "
                 "candidate, so this is the default build. Give it more."
             )
@@ -201,7 +200,3 @@ def _weight_bytes(job: Job) -> int:
 
 def _problem(error: BaseException) -> str:
     return str(error.__cause__ or error).strip().partition("\n")[0][:200] or type(error).__name__
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TrtCompileWarning, stacklevel=3)

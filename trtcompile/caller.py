@@ -11,7 +11,7 @@ from trtcompile.errors import TrtCompileWarning
 
 _NOT_THE_USERS = (
     f"{Path(torch.__file__).parent}/",
-    f"{Path(__file__).parents[1]}/",
+    f"{Path(__file__).parent}/",
     contextlib.__file__,
 )
 
