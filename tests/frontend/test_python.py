@@ -147,7 +147,7 @@ def test_any_callable_compiles(make):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused_by_name():
     with pytest.raises(TrtCompileError, match="TorchScript"):
-        trtcompile.compile(torch.jit.trace(nn.ReLU(), torch.ones(1)), [ROWS])
+        trtcompile.compile(torch.jit.ScriptModule(), [ROWS])
 
 
 class Keeps(nn.Module):

@@ -1,7 +1,6 @@
 """Tuning keeps the fastest candidate that is right. A made-up clock says which is the fastest."""
 
 import math
-import os
 import signal
 import threading
 import time
@@ -146,7 +145,7 @@ def test_state_is_neither_changed_nor_copied_by_tuning(clock):
 
 def test_ctrl_c_keeps_the_best_so_far(clock, monkeypatch):
     clock({"activations": (0.5, 0.5)})
-    monkeypatch.setattr(search, "_combinations", lambda _: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setattr(search, "_combinations", lambda _: signal.default_int_handler(0, None))
     with pytest.warns(TrtCompileWarning, match="interrupted"):
         fast = check(Block(), *CALLS, inputs=INPUTS, tune=True)
     assert kept(fast) == ["activations apart from the op before"] * 2

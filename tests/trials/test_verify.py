@@ -1,6 +1,5 @@
 """`verify=True` finds a wrong op, and accepts rounding."""
 
-import gc
 import inspect
 import weakref
 
@@ -149,7 +148,6 @@ def test_the_check_holds_few_of_pytorchs_results_at_a_time(monkeypatch):
 
     def counting(baseline, *args):
         create(baseline, *args)
-        gc.collect()
         alive.add(baseline)
         most.append(len(alive))
 

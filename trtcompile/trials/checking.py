@@ -21,7 +21,7 @@ from trtcompile.trials.probes import BETWEEN, BUCKET, Probe, probes, ways_to_fil
 
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
 _LIVE, _SAVED = ("opt", "min", BETWEEN, "max"), ("opt", BETWEEN)
-_MIN = "the min of"
+_MIN, _MAX = "the min of", "the max of"
 
 
 class Fault(TrtCompileError):
@@ -51,6 +51,7 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
     planned = list(probes(job, stage, net, _LIVE))
     smallest = [probe for probe in planned if probe.where == _MIN]
     others = [probe for probe in planned if probe.where != _MIN]
+    with_minimum = {probe.call.profile for probe in smallest}
     calls = [*smallest, *others, *smallest] if planned[1:] else planned
     fixed = [engine.spec.if_fixed(probe.call.profile, probe.call.shapes) for probe in calls]
 
@@ -61,7 +62,9 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
                 if job.device.type == "cuda":
                     torch.cuda.empty_cache()  # for the worker
                 yield case
-                if index >= len(calls) - len(planned):  # a minimum counts at its second turn
+                # A minimum is offered at its second turn, and is cheaper to repeat than a maximum.
+                is_costly = case[0].where == _MAX and case[0].call.profile in with_minimum
+                if index >= len(calls) - len(planned) and not is_costly:
                     checks.offer(*case)
 
     with isolated(engine, job.device, job.options) as trial:
