@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from harness import DEVICE, assert_close, compile_model
+from harness import DEVICE, assert_close, compile_model, on_device
 from torch import nn
 
 from trtcompile import TrtCompileError
@@ -72,3 +72,27 @@ def test_a_model_that_was_compiled_with_an_adapter_takes_only_its_like():
         for other in (merged, disabled, adapted(lora_alpha=1), plain()):
             with pytest.raises(TrtCompileError, match="Compile the base model"):
                 fast.refit(other)
+
+
+@pytest.mark.parametrize("steps", [(), ("fuse_lora",), ("fuse_lora", "unload_lora")], ids=str)
+@torch.no_grad()
+def test_a_denoiser_takes_the_lora_that_diffusers_put_into_it(steps):
+    diffusers = pytest.importorskip("diffusers")
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(8,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        layers_per_block=1,
+        norm_num_groups=2,
+        cross_attention_dim=8,
+        attention_head_dim=1,
+    ).eval()
+    inputs = on_device((torch.randn(1, 4, 4, 4), torch.tensor(1), torch.randn(1, 3, 8)))
+    fast = compile_model(unet, inputs, refittable=True)
+    before = fast(*inputs).sample
+    unet.add_adapter(lora("to_q", "to_v", "conv1"))
+    for step in steps:
+        getattr(unet, step)()
+    fast.refit(unet)
+    assert_close(fast(*inputs).sample, expected := unet(*inputs).sample)
+    assert not torch.allclose(before, expected, atol=1e-2)
