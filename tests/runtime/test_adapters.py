@@ -34,11 +34,11 @@ def adapted(model=None, **settings):
 
 
 @torch.no_grad()
-def assert_takes(fast, model):
+def assert_takes(fast, model, inputs=(X,)):
     before = copy.deepcopy(model.state_dict())
     fast.refit(model)
     assert_close(model.state_dict(), before)
-    assert_close(fast(X), model(X))
+    assert_close(fast(*inputs), model(*inputs))
 
 
 def test_the_base_model_takes_any_adapter():
@@ -93,6 +93,5 @@ def test_a_denoiser_takes_the_lora_that_diffusers_put_into_it(steps):
     unet.add_adapter(lora("to_q", "to_v", "conv1"))
     for step in steps:
         getattr(unet, step)()
-    fast.refit(unet)
-    assert_close(fast(*inputs).sample, expected := unet(*inputs).sample)
-    assert not torch.allclose(before, expected, atol=1e-2)
+    assert_takes(fast, unet, inputs)
+    assert not torch.allclose(before, unet(*inputs).sample, atol=1e-2)
