@@ -40,7 +40,7 @@ SETTINGS = {
     "qwen3_moe": {"head_dim": 8, **_EXPERTS, **_GATED},
     "lfm2": _GATED | _TWO | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4, **_TOKENS}
-    | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
+    | {"decoder_start_token_id": 0, "initializer_factor": 1.5},
     "whisper": _SEQ2SEQ
     | {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 32}
     | {"begin_suppress_tokens": None},

@@ -98,3 +98,7 @@ def test_a_head_size_that_is_no_multiple_of_8(dtype, size):
         return F.scaled_dot_product_attention(q, k, v), by_hand
 
     check(attention, tuple(torch.randn(2, 16, 6 * size * n, dtype=dtype) for n in (1, 2)))
+
+
+def test_one_query_and_one_key():
+    check(lambda x: F.scaled_dot_product_attention(x, x, x).relu(), (torch.randn(1, 1, 1, 8),))

@@ -220,6 +220,6 @@ def test_a_failed_rebuild_leaves_the_earlier_engine_in_service(watch, monkeypatc
 
 @pytest.mark.gpu
 def test_a_graph_with_inputs_on_two_devices_runs_in_torch(watch):
-    x, scale = rows(3), torch.tensor(2.0)
+    x, scale = rows(3), torch.tensor([2.0])
     with pytest.warns(TrtCompileWarning, match="one device"):
-        assert_close(lazy(lambda x, scale: x * scale)(x, scale), x * scale)
+        assert_close(lazy(lambda x, scale: (x * 2, scale * 2))(x, scale), (x * 2, scale * 2))

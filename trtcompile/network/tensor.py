@@ -194,6 +194,8 @@ class Tensor:
 
     def softmax(self, dim: int) -> Tensor:
         x = self.with_rank(1)
+        if x.shape[dim] == 1 and self.net.target.has(Quirk.SOFTMAX_OF_ONE):
+            return self - self + 1  # NaN for an infinity, as in eager
         result = self.net.layer("softmax", x, axes=axis_mask([x.axis(dim)]), shape=x.shape)
         return result.reshape(self.shape)
 

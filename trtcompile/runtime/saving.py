@@ -124,15 +124,16 @@ def load(
             f"{name} cannot keep to a weight_budget. Compile the model with stream_weights=True."
         )
     placement = Placement(device, dataclasses.replace(artifact.options, **options))
+    artifact = dataclasses.replace(artifact, device=placement.device)  # which has an index
     with torch.inference_mode(False):
-        module = CompiledModule(_with_weights(artifact, weights, placement, name), placement)
+        module = CompiledModule(_with_weights(artifact, weights, name), placement)
     module.was_loaded = True
     if placement.runtime != "reference":
         _deserialize(module, name)
     return module
 
 
-def _with_weights(artifact: Artifact, given: Any, placement: Placement, path: str) -> Artifact:
+def _with_weights(artifact: Artifact, given: Any, path: str) -> Artifact:
     are_absent = artifact.weights is not None and artifact.weights.are_absent
     if given is None:
         if are_absent:
@@ -143,7 +144,7 @@ def _with_weights(artifact: Artifact, given: Any, placement: Placement, path: st
         return artifact
     known, whole = weights_of(artifact), are_absent or isinstance(given, torch.nn.Module)
     tensors = matched(known, given, whole=whole)
-    return refitted(dataclasses.replace(artifact, device=placement.device), tensors)
+    return refitted(artifact, tensors)
 
 
 def _require_library(built_by: Library, path: str) -> None:

@@ -139,6 +139,12 @@ class Quirk(enum.Enum):
         "Puts a fusion barrier after the softmax",
         reproducer="converters/test_attention.py::test_a_head_size_that_is_no_multiple_of_8",
     )
+    SOFTMAX_OF_ONE = Record(
+        "bug",
+        "Sums a softmax of one element over the axis that the next op broadcasts it along",
+        "Computes `x - x + 1` instead",
+        reproducer="converters/test_attention.py::test_one_query_and_one_key",
+    )
     WIDENED_OUTPUT = Record(
         "bug",
         "Writes garbage where a batched matmul's kernel ends by rounding to half precision and "

@@ -9,6 +9,13 @@ import torch
 
 RNNS = tuple(getattr(torch.ops.aten, x).input for x in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 
+# On a GPU `gru_cell` calls this op, of which torch cannot tell the shapes without running it.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
+
+    @torch.library.impl("aten::_thnn_fused_gru_cell", "Meta")
+    def _gru_cell_results(_: Any, __: Any, hx: torch.Tensor, *biases: Any) -> Any:
+        return hx.new_empty(hx.shape), hx.new_empty(hx.shape[0], 5 * hx.shape[1])
+
 
 def rnn_results(x: torch.Tensor, hx: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
     """Empty results for one of `RNNS`. Torch finds their shapes by unrolling, at a fixed length."""
