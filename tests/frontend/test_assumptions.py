@@ -149,6 +149,17 @@ def test_a_branch_on_equal_sizes():
     check(model, *calls, inputs=[ranged(((2, 4, 6), 4))] * 2, engines=2)
 
 
+def test_a_trace_at_equal_sizes_does_not_tie_them():
+    def model(a, b):
+        canvas = a.new_zeros(max(a.shape[0], b.shape[0]), 4)
+        canvas[: a.shape[0]] = a
+        canvas[: b.shape[0]] += b
+        return canvas.sin()
+
+    calls = [(torch.randn(m, 4), torch.randn(n, 4)) for m, n in ((7, 2), (2, 9), (4, 4))]
+    check(model, *calls, inputs=[ranged(((2, n, 9), 4)) for n in (5, 3)], engines=None)
+
+
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [

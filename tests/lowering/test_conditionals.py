@@ -22,6 +22,14 @@ def test_two_heads():
     check(Gate(), *CALLS, inputs=ROWS)
 
 
+def test_eager_still_takes_a_condition_after_a_compile_has_run_it():
+    def model(x):
+        return torch.cond(x.mean() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,))
+
+    torch.compiler.reset()
+    check(model, *CALLS, inputs=[ranged(((1, 3, 6), 4))])
+
+
 def test_nested_branches_with_several_results_hide_the_nans_of_the_other():
     def inner(x):
         return torch.cond(x.shape[0] > 3, lambda y: y.view(-1) * 2, lambda y: y.flatten() + 1, (x,))

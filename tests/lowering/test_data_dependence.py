@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, beyond_torch_2_11, check, ranged
+from harness import DEVICE, check, ranged
 from torch import nn
 
 CALLS = [(torch.randn(rows, 3, 4),) for rows in (2, 5)]
@@ -48,7 +48,6 @@ def test_a_mask_from_data_after_a_constant_one_stays_in_pytorch():
     assert not any("sin" in op for op in fast.report.fallback_ops)
 
 
-@beyond_torch_2_11("export cannot index by a tensor beside a slice")
 def test_a_tensor_as_an_index():
     def model(x, step):
         y = x.clone()
@@ -56,6 +55,14 @@ def test_a_tensor_as_an_index():
         return y
 
     check(model, *((torch.randn(2, 5, 3), torch.tensor(step)) for step in (0, 3, -2)))
+
+
+def test_tensors_as_indices_among_every_other_kind():
+    def model(x, i, j):
+        return [y * 2 for y in (x[i], x[..., j, None, 1:], x[None, i, ..., j], x[[1, 0], j, i])]
+
+    positions = torch.tensor([[0, 2], [-1, 1]])
+    check(model, *((torch.randn(2, 3, 4, 5), *pair) for pair in positions))
 
 
 class Cached(nn.Module):

@@ -166,8 +166,11 @@ class Tracer:
             relation, text = region.symbols.adopt(guard.expr), as_text(guard.expr)
             if not assumptions.symbols.profiles:
                 return
-            if guard.origin and (place := assumptions.running(relation)):
-                yield Limit(guard.expr, f"{text} (from {guard.origin})", place, is_branch=True)
+            place = assumptions.running(relation)
+            # An op that ties two sizes also broadcasts a 1, which shows no other branch.
+            if place and (guard.origin or all(place.point[x] > 1 for x in relation.free_symbols)):
+                origin = guard.origin or "a trace at equal sizes"
+                yield Limit(guard.expr, f"{text} (from {origin})", place, is_branch=True)
             elif in_branch:
                 anywhere = Place(region.profiles[0], region.symbols.domains[0].best)
                 yield Limit(guard.expr, text, anywhere, is_branch=False)

@@ -170,20 +170,20 @@ def _trace(
     with rnns_as_loops() if as_loops else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in an RNN's loop
-        tests = None
+        tests, reads_values = None, False
         try:
             trace = run_export(tests)
         except GuardOnDataDependentSymNode:
             leaves = [leaf for _, leaf in declaration.variables]
-            tests = ValueTests(model, declaration, samples(table, shapes, leaves, device))
-            if not tests.outcomes:
-                raise
-            trace = run_export(tests)
+            found = ValueTests(model, declaration, samples(table, shapes, leaves, device))
+            tests, reads_values = found if found.outcomes else None, True
+            with Respelled():
+                trace = run_export(tests)
         # An attribute that is read and then replaced is a buffer in all but name.
         state = trace.changes.alike & trace.program.constants.keys() if trace.changes else set()
         is_mistraced = may_be_mistraced(trace.program.graph)
         if is_mistraced or state:
-            with Respelled() if is_mistraced else nullcontext():
+            with Respelled() if is_mistraced or reads_values else nullcontext():
                 trace = run_export(tests, state)
     if tests:
         tests.check(functional_graph(trace.program, retrace=False))

@@ -1,4 +1,4 @@
-"""Respells the calls for which torch infers a wrong type or size, so that they trace rightly."""
+"""Respells the calls that torch cannot trace, or for which it infers a wrong type or size."""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from trtcompile.graph import kinds
 from trtcompile.graph.kinds import aten
 
 _OPS = {aten.masked_select, aten._unique2, aten.unique_dim, aten.unique_consecutive}
+_MASK_TYPES = (torch.bool, torch.uint8)
 
 
 def may_be_mistraced(graph: fx.Graph) -> bool:
@@ -36,7 +37,32 @@ def _unique(unique: Callable[..., Any], x: torch.Tensor, dim: int | None, **flag
     return results[0], *(indices.long() for indices in results[1:])
 
 
-_SPELLINGS: dict[Any, Callable[..., Any]] = {}
+def _indexed(method: Callable[..., Any], x: torch.Tensor, index: Any, *value: Any) -> Any:
+    """Torch 2.11 needs the value of a 0-d index, unless it is given to `select`."""
+    if not any(map(_is_position, items := list(index) if isinstance(index, tuple) else [index])):
+        return method(x, index, *value)
+    for i in reversed([i for i, item in enumerate(items) if _is_position(item)]):
+        position, before, after = items.pop(i), items[:i], items[i:]
+        from_end = any(item is ... for item in before)
+        axis = -1 - sum(map(_axes_taken, after)) if from_end else sum(map(_axes_taken, before))
+        x = x.select(axis, position.item())
+    return method(x, tuple(items), *value)
+
+
+def _is_position(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and not item.ndim and item.dtype not in _MASK_TYPES
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, torch.Tensor) and item.dtype in _MASK_TYPES:
+        return item.ndim
+    return int(item is not None and item is not ... and not isinstance(item, bool))
+
+
+_SPELLINGS: dict[Any, Callable[..., Any]] = {
+    method: functools.partial(_indexed, method)
+    for method in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+}
 for _owner in (torch, torch.Tensor):
     _SPELLINGS[_owner.masked_select] = _masked_select
     _SPELLINGS[_owner.unique] = functools.partial(_unique, torch.unique)

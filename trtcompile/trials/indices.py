@@ -30,6 +30,11 @@ class CheckedIndices(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo skips for good what the model compiles, and `torch.cond` then fails."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         packet = kinds.packet(op)
         packet = getattr(aten, packet.__name__.removesuffix("_"), None) if packet else None
