@@ -102,3 +102,9 @@ def test_a_head_size_that_is_no_multiple_of_8(dtype, size):
 
 def test_one_query_and_one_key():
     check(lambda x: F.scaled_dot_product_attention(x, x, x).relu(), (torch.randn(1, 1, 1, 8),))
+
+
+def test_a_causal_mask_is_not_stored_in_the_plan():
+    x = torch.randn(1, 1, 2048, 16).half()
+    fast = check(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (x,))
+    assert len(fast.engines[0].plan) < 2048 * 2048 // 4

@@ -149,3 +149,9 @@ def test_the_long_product_of_xglm():
     calls = [(torch.randint(3, 300, sizes),) for sizes in [(4, 32), (3, 48)]]
     declared = ranged(((1, 4, 8), (16, 32, 64)), dtype=torch.int64)
     check(Decoder().half().eval(), *calls, inputs=[declared])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(8, 8), (3, 64, 64)], ids=str)
+def test_a_matrix_times_itself(shape, dtype):
+    check(lambda x: x @ x, (torch.randn(shape, dtype=dtype),))

@@ -150,3 +150,10 @@ def test_each_constant_divisor_gets_its_own_verdict():
 @pytest.mark.parametrize("value", [True, False])
 def test_where_between_equal_truths(value):
     check(lambda mask: torch.where(mask, value, value), (torch.randn(3, 4) > 0,))
+
+
+def test_gelu_of_every_float16():
+    x = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    x = x[x.isfinite()].to(DEVICE)
+    ours = compile_model(F.gelu, [x])(x)
+    torch.testing.assert_close(ours.double(), F.gelu(x.double()), rtol=1e-3, atol=1e-4)

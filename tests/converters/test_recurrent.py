@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, ranged
+from harness import check, compile_model, ranged
 from torch import nn
 
 from trtcompile.network.loops import MAX_UNROLLED
@@ -50,6 +50,13 @@ def test_a_long_sequence_makes_no_larger_plan():
 
 def test_half_precision_is_checked_without_a_repair():
     check(nn.LSTM(8, 16).half().eval(), (torch.randn(LONG, 2, 8).half(),), verify=True)
+
+
+@pytest.mark.gpu
+def test_the_tf32_of_cudnn_raises_no_false_alarm(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    fast = compile_model(nn.LSTM(64, 128).eval(), [torch.randn(LONG, 8, 64)])
+    assert fast.engines[0].checked_on
 
 
 @pytest.mark.parametrize(("kind", "bias"), [(nn.LSTMCell, True), (nn.GRUCell, False)])

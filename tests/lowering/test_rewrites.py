@@ -131,6 +131,18 @@ def test_a_mask_of_positions_that_always_holds_is_dropped(rewritten, shift, boun
     assert (node.args[3] is None) == dropped
 
 
+@pytest.mark.parametrize(("bound", "rows"), [(0, 1), (1, 5)])
+def test_a_padding_mask_is_not_repeated_for_each_query(rewritten, bound, rows):
+    def attend(x, real):
+        queries = torch.arange(5, device=x.device)[None, None, :, None] >= bound
+        mask = (queries & real[:, None, None]).expand(2, 1, 5, 5)
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    check(attend, (torch.randn(2, 2, 5, 8), torch.arange(5) < torch.tensor([[3], [5]])))
+    (node,) = rewritten(aten.scaled_dot_product_attention.default)
+    assert node.args[3].meta["val"].shape[2] == rows
+
+
 def test_one_query_head_is_still_broadcast():
     def model(q, k, v):
         keys, values = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)

@@ -373,6 +373,14 @@ def test_a_library_that_cannot_build_for_refit_is_named_with_the_remedy():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=str)
+def test_a_refittable_plan_keeps_its_weights_in_bytes(dtype):
+    model, x = nn.Linear(2048, 2048).half(), torch.randn(4, 2048).half()
+    fast = compile_model(model, [x], refittable=True, weight_dtype=dtype)
+    assert len(fast.engines[0].plan) < 1.15 * model.weight.numel()
+
+
+@pytest.mark.gpu
 def test_the_engine_cache_serves_other_weights(caplog):
     model, _ = refittable()
     with caplog.at_level("INFO", "trtcompile"):

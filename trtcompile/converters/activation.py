@@ -1,9 +1,11 @@
 """Activations. The common ones are native layers in the tensor's own type, so that they fuse."""
 
+from trtcompile.converters.linear import flattened, follows_matmul
 from trtcompile.converters.pointwise import clamp
 from trtcompile.converters.registry import aten, converter, elementwise, prims
 from trtcompile.converters.transcendental import expm1, log1p
 from trtcompile.network.tensor import HALF_TYPES, Tensor, where
+from trtcompile.target.quirks import Quirk
 
 
 @converter(aten.relu)
@@ -23,7 +25,16 @@ def tanh(x: Tensor) -> Tensor:
 
 @converter(aten.gelu)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return x.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF")
+    if approximate == "tanh":
+        return x.activation("GELU_TANH")
+    pays = x.net.target.has(Quirk.SLOW_FUSED_ERF)
+    if x.dtype not in HALF_TYPES or not x.net.takes("gelu", "tanh", by_default=pays):
+        return x.activation("GELU_ERF")
+    # The builder fuses these layers into a matmul only if they have the shape of its result.
+    y = (flattened(x) if x.ndim > 2 and follows_matmul(x) else x).precise()
+    square = (y * y).binary("MIN", 50)  # tanh is 1 from here on, and the polynomial would turn
+    inner = y * (0.797507884 + square * (0.037005646 + square * -0.000351516789))
+    return (y * 0.5 * (inner.activation("TANH") + 1)).to(x.dtype).reshape(x.shape)
 
 
 @converter(aten.silu)

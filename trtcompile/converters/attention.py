@@ -4,15 +4,14 @@ import math
 
 import torch
 
-from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count
+from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count, computed_once
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
-from trtcompile.network.size import always_at_most, splits_at_one
-from trtcompile.network.tensor import HALF_TYPES, Tensor, iota, replace, where
+from trtcompile.network.network import Network
+from trtcompile.network.size import Dim
+from trtcompile.network.tensor import HALF_TYPES, Tensor, computed_iota, replace, where
 from trtcompile.target.quirks import Quirk
 
-#: The most scores that are computed in float32, in case TensorRT keeps them in memory.
-_MAX_SCORES = 1 << 26
 #: For a single query, the matmul with the values is split along the keys into this many parts.
 _SPLIT_K_PARTS = 8
 
@@ -38,18 +37,23 @@ def attention(
     keys, values = (_repeated(x, query) if enable_gqa else x for x in (key, value))
     rows = query.shape[-2]
     if is_causal:
-        mask = ~(iota(out.net, rows).unsqueeze(1) < iota(out.net, key.shape[-2]))
+        mask = _causal(out.net, rows, key.shape[-2])
 
-    def masked(scores: Tensor) -> Tensor:
+    def masked(scores: Tensor, adds: bool = False) -> Tensor:
         if mask is None:
             return scores
         # `by_row_count` builds a one-row and a many-row branch. In any profile one gets every
         # query and the other gets none, so both can slice the mask from row 0.
         part = mask.with_rank(2)
         part = part if part.shape[-2] != rows else part.narrow(-2, 0, scores.shape[-2])
-        return where(part, scores, -math.inf) if mask.dtype == torch.bool else scores + part
+        if mask.dtype != torch.bool:
+            return scores + part
+        if adds:
+            return scores + where(part, out.net.tensor(0, scores.dtype), -math.inf)
+        return where(part, scores, -math.inf)
 
     def for_one(row: Tensor) -> Tensor:
+        row = computed_once("attention.one_query_input", row, pays=False)
         weights = masked(as_reduction(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
         *batch, count, length = weights.shape
         if values is not value:  # the heads that share values become rows of one product
@@ -62,14 +66,10 @@ def attention(
     def for_several(queries: Tensor) -> Tensor:
         """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
         scores = queries.matmul(keys, transpose=True, in_attention=True)
-        is_prefill = splits_at_one(rows) and out.dtype == torch.float16
-        fits = always_at_most(scores.numel(), _MAX_SCORES)
-        pays = is_prefill and fits and out.net.target.has(Quirk.SLOW_MASKED_PREFILL)
-        if out.dtype in HALF_TYPES and out.net.takes(
-            "attention.scores", "float32", by_default=pays
-        ):
-            scores = scores.precise()
-        return masked(scores).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
+        pays = out.dtype in HALF_TYPES and out.net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
+        is_boolean = mask is not None and mask.dtype == torch.bool
+        adds = is_boolean and out.net.takes("attention.mask", "added", by_default=pays)
+        return masked(scores, adds).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
 
     result = by_row_count("attention.one_query", query, for_one, for_several)
     if mask is not None and not is_causal:
@@ -77,6 +77,12 @@ def attention(
         visible = mask if mask.dtype == torch.bool else mask != -math.inf
         result = where(visible.to(torch.int32).reduce("MAX", [-1], keepdim=True) > 0, result, 0)
     return result.reshape(out.shape)
+
+
+def _causal(net: Network, queries: Dim, keys: Dim) -> Tensor:
+    """The builder knows this pattern, and then neither stores a mask nor visits what it hides."""
+    row, column = (computed_iota(net, count, torch.int32) for count in (queries, keys))
+    return ~(row.unsqueeze(1) < column)
 
 
 def _repeated(heads: Tensor, query: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from trtcompile.converters.forms import depthwise, space_to_depth
+from trtcompile.converters.linear import linear
 from trtcompile.converters.padding import padded_to
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.converters.windows import per_axis
 from trtcompile.errors import Unsupported
 from trtcompile.network.size import Dim, always_at_most
-from trtcompile.network.tensor import Tensor, concat, replace
+from trtcompile.network.tensor import HALF_TYPES, Tensor, concat, replace
 from trtcompile.network.workarounds import accumulation
 from trtcompile.network.workarounds.races import unfused
 from trtcompile.target.library import trt
@@ -64,6 +65,8 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
+    if _is_linear(x, weight, groups) and not any((*before, *after)):
+        return linear(x.reshape(x.shape[:-rank]), weight.reshape(weight.shape[:2]), bias, out=out)
     if depthwise.is_taken(x, weight, groups):
         return depthwise.as_shifts(x, weight, bias, stride, dilation, before, after, out.shape)
     target, shape = x.net.target, out.shape
@@ -89,6 +92,13 @@ def conv(
         dense = (*shape[:-rank], *(size + a + b - span for size, a, b, span in margins))
         y, steps[-rank:] = layer([1] * rank, dilation, before, after, dense), stride
     return y if y.shape == out.shape else y.slice([0] * x.ndim, out.shape, steps)
+
+
+def _is_linear(x: Tensor, weight: Tensor, groups: int) -> bool:
+    if {*x.shape[2 - weight.ndim :], *weight.shape[2:], groups} != {1}:
+        return False
+    pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_ONE_PIXEL_CONVOLUTION)
+    return x.net.takes("convolution.one_pixel", "linear", by_default=pays)
 
 
 def _can_be_below(size: Dim, limit: int) -> bool:

@@ -1,15 +1,17 @@
 """Matrix products."""
 
+import functools
 import math
 
 from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count, computed_once
+from trtcompile.converters.forms.many_rows import in_whole_tiles
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.network.size import always_at_most
 from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor
 from trtcompile.target.quirks import Quirk
 
-#: From this many input features on, a fusion barrier before one row costs less than it saves.
-_BARRIER_MIN_FEATURES = 4096
+#: With this many input features or weights, a barrier before one row costs less than it saves.
+_BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 1 << 25
 #: Split-K pays for up to this many rows of at least this many features, in this many parts.
 _SPLIT_K_MAX_ROWS, _SPLIT_K_MIN_FEATURES, _SPLIT_K_PARTS = 512, 1536, 4
 
@@ -25,13 +27,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     weight = parts.split(weight)  # for both branches alike, or the plan would hold it twice
 
     def one_row(row: Tensor) -> Tensor:
-        row = computed_once(row, pays=always_at_most(_BARRIER_MIN_FEATURES, row.shape[1]))
+        is_long = always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
+        is_large = always_at_most(_BARRIER_MIN_WEIGHTS, weight.numel())
+        row = computed_once("linear.one_row_input", row, pays=is_long or is_large)
         return parts.total(as_reduction(parts.split(row), weight)).to(x.dtype)
 
     def several_rows(rows: Tensor) -> Tensor:
         return parts.total(parts.split(rows).matmul(weight, transpose=True)).to(x.dtype)
 
-    result = by_row_count("linear.one_row", x, one_row, several_rows, pays=x.dtype in HALF_TYPES)
+    tiled = functools.partial(in_whole_tiles, several_rows)
+    result = by_row_count("linear.one_row", x, one_row, tiled, pays=x.dtype in HALF_TYPES)
     return biased(result, bias, out)
 
 
@@ -57,11 +62,11 @@ def split_k(x: Tensor, weight: Tensor, is_possible: bool = True) -> SplitK:
     is_long = always_at_most(_SPLIT_K_MIN_FEATURES, features)
     is_risky = not isinstance(rows, int) and x.net.target.has(Quirk.SPLIT_K_AFTER_MATMUL)
     pays = few_outputs and is_long and weight.value is not None
-    pays = pays and not (is_risky and _follows_matmul(x))
+    pays = pays and not (is_risky and follows_matmul(x))
     return SplitK("linear.split_k", x, _SPLIT_K_PARTS if is_possible else 1, pays)
 
 
-def _follows_matmul(x: Tensor) -> bool:
+def follows_matmul(x: Tensor) -> bool:
     """Whether `x` is a matmul's result, but for pointwise ops that read no other variable."""
     for kind, operands in x.net.recorder.ancestors(x):
         if kind not in ("shuffle", "cast", "activation", "unary", "elementwise") or operands[1:]:

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from trtcompile.converters.forms import long_means
 from trtcompile.converters.registry import aten, converter
 from trtcompile.errors import Unsupported
-from trtcompile.network.size import Dim
-from trtcompile.network.tensor import Tensor, axis_mask
+from trtcompile.network.size import Dim, always_at_most
+from trtcompile.network.tensor import HALF_TYPES, Tensor, axis_mask
+from trtcompile.target.quirks import Quirk
+
+#: Up to this many elements, two means are faster than TensorRT's kernel for a group norm.
+_SMALL_GROUP_NORM = 1 << 20
 
 
 @converter(aten.layer_norm)
@@ -24,6 +27,9 @@ def layer_norm(
 ) -> Tensor:
     mixed = any(given is not None and given.dtype != x.dtype for given in (weight, bias))
     y = (x.precise() if mixed else x).with_rank(len(shape) + 1)
+    pays = x.net.target.has(Quirk.SLOW_STRIDED_REDUCTIONS)
+    if y.ndim > len(shape) + 2 and x.net.takes("layer_norm.rank", "flattened", by_default=pays):
+        y = y.reshape((math.prod(y.shape[: -len(shape)]), *shape))
     scale, shift = (
         x.net.tensor(default if given is None else given, y.dtype).expand(shape).with_rank(y.ndim)
         for given, default in ((weight, 1), (bias, 0))
@@ -52,21 +58,21 @@ def group_norm(
     eps: float = 1e-5,
     *_: Any,
 ) -> Tensor:
-    grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:])))
-    net = x.net
-    if isinstance(groups, int) and net.takes("group_norm", "layer", by_default=False):
+    net, channels = x.net, x.shape[1]
+    # The layer finds the variance in one pass, which only half precision can afford.
+    is_plain = all(y is None or y.dtype == x.dtype for y in (weight, bias))
+    has_layer = is_plain and x.dtype in HALF_TYPES and x.ndim == 4 and isinstance(channels, int)
+    is_small = always_at_most(x.numel(), _SMALL_GROUP_NORM)
+    pays = not is_small and net.target.has(Quirk.SLOW_STRIDED_REDUCTIONS)
+    if has_layer and groups != 1 and net.takes("group_norm", "layer", by_default=pays):
         scale, shift = (
-            net.constant(torch.full((1, groups, 1), n, device="cpu")) for n in (1.0, 0.0)
+            net.tensor(default if given is None else given, x.dtype).expand([channels]).along(1, 4)
+            for given, default in ((weight, 1), (bias, 0))
         )
-        y = net.layer(
-            "normalization_v2", grouped.precise(), scale, shift, axis_mask([2]), epsilon=eps
-        )
-    elif long_means.is_by_axis(x, range(2, x.ndim)):
-        rows = x.shape[1] // groups * math.prod(x.shape[2:-1])
-        y = _standardized(x.reshape((x.shape[0], groups, rows, x.shape[-1])), [2, 3], eps)
-    else:
-        y = _standardized(grouped, [2], eps)
-    return _affine(y.reshape(x.shape), weight, bias).to(x.dtype)
+        settings = {"epsilon": eps, "num_groups": int(groups), "shape": x.shape}
+        return net.layer("normalization_v2", x, scale, shift, axis_mask([2, 3]), **settings)
+    grouped = x.reshape((x.shape[0], groups, channels // groups * math.prod(x.shape[2:])))
+    return _affine(_standardized(grouped, [2], eps).reshape(x.shape), weight, bias).to(x.dtype)
 
 
 @converter(aten.batch_norm)
@@ -128,8 +134,8 @@ def batch_norm_no_training(*args: Any) -> list[Tensor]:
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     """In float32, with a mean of 0 and a variance of 1 over these axes."""
     x = x.precise()
-    centered = x - long_means.mean(x, axes)
-    return centered * _rsqrt(long_means.mean(centered * centered, axes) + eps)
+    centered = x - x.reduce("AVG", axes, keepdim=True)
+    return centered * _rsqrt((centered * centered).reduce("AVG", axes, keepdim=True) + eps)
 
 
 def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trtcompile.converters.forms import image_means
 from trtcompile.converters.indexing import gather
 from trtcompile.converters.padding import constant_pad, padded_to
 from trtcompile.converters.pointwise import maximum
@@ -170,6 +171,8 @@ def adaptive_avg_pool(x: Tensor, counts: Sequence[Dim], *, out: Result) -> Tenso
     if out.shape == x.shape:
         return x
     if all(count == 1 for count in counts):
+        if image_means.applies(x, range(-rank, 0)):
+            return image_means.mean(x)
         return x.precise().reduce("AVG", range(-rank, 0), keepdim=True).to(x.dtype)
     bins = joined(_bins(x, counts))
     sums = bins.read(x.precise().reshape((*x.shape[:-rank], bins.size)), 0).reduce("SUM", [-1])

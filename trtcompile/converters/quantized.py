@@ -10,6 +10,7 @@ from trtcompile.converters.forms.many_rows import by_row_range
 from trtcompile.converters.indexing import bounded
 from trtcompile.converters.linear import biased, flattened, split_k
 from trtcompile.converters.registry import Result, converter
+from trtcompile.graph import provenance
 from trtcompile.network.recipe import PackedInt4
 from trtcompile.network.size import smaller, splits_at_one
 from trtcompile.network.tensor import Tensor, iota, where
@@ -39,6 +40,8 @@ def low_bit_linear(
     if input_scale is not None:
         one = net.tensor(1, torch.float32)
         scaled = x.precise() * (1 / input_scale)
+        if weight.dtype == torch.int8 and net.target.has(Quirk.FUSED_QUANTIZATION):
+            scaled = scaled.activation("CLIP", alpha=-128, beta=127)
         steps = net.layer("quantize", scaled, one, trt_dtype(weight.dtype), shape=x.shape)
         steps = _dequantized(steps, one)
         if net.takes("linear.quantized_input", "quantized", by_default=True):
@@ -73,6 +76,7 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
     parts = split_k(x, weight, is_possible=not (has_groups or tied or is_int4))
     stored = _stored(parts.split(weight))
     would_fold = weight.dtype == _FP8 and net.target.has(Quirk.FOLDED_FP8_WEIGHTS)
+    would_fold |= _comes_as_floats(weight)
 
     def matrix(dtype: torch.dtype, at_run_time: bool = would_fold) -> Tensor:
         if has_groups and not at_run_time and _is_positive(scale.to(dtype)):
@@ -84,7 +88,8 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
 
     def one_row(row: Tensor) -> Tensor:
-        return parts.total(as_reduction(parts.split(computed_once(row)), matrix(torch.float32)))
+        row = computed_once("linear.one_row_input", row)
+        return parts.total(as_reduction(parts.split(row), matrix(torch.float32)))
 
     def fused(rows: Tensor) -> Tensor:
         rows, has_other_reader = parts.split(rows), tied or splits_at_one(x.shape[0])
@@ -113,10 +118,19 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
 def _stored(weight: Tensor) -> Tensor:
     """A constant layer. Unlike the weight itself, nothing folds it or casts it."""
     assert weight.value is not None
+    if _comes_as_floats(weight):
+        floats, one = weight.net.constant(weight.value.half()), weight.net.tensor(1, torch.half)
+        return weight.net.layer("quantize", floats, one, trt_dtype(weight.dtype))
     if weight.dtype != _INT4_PAIRS:
         return weight.net.layer("constant", weight.shape, weight.value)
     rows, pairs = weight.shape
     return weight.net.layer("constant", (rows, 2 * pairs), PackedInt4(weight.value))
+
+
+def _comes_as_floats(weight: Tensor) -> bool:
+    is_refittable = weight.value is not None and bool(provenance.sources(weight.value))
+    has_bytes = weight.dtype != _INT4_PAIRS
+    return is_refittable and has_bytes and weight.net.target.has(Quirk.REFITTABLE_BYTES)
 
 
 def _dequantized(steps: Tensor, scale: Tensor, **axis: int) -> Tensor:

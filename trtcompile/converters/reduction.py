@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trtcompile.converters.forms import long_means
+from trtcompile.converters.forms import image_means
 from trtcompile.converters.registry import Result, aten, converter, prims
 from trtcompile.network.size import Dim, always_at_most
 from trtcompile.network.tensor import Tensor, iota, where
@@ -35,8 +35,6 @@ def _finish(x: Tensor, out: Result) -> Tensor:
 
 
 def _mean(x: Tensor, dims: Dims) -> Tensor:
-    if isinstance(dims, Sequence) and long_means.is_by_axis(x, dims):
-        return long_means.mean(x, dims)
     count = _count(x, dims)
     return _fold("AVG", x, dims) if always_at_most(1, count) else _fold("SUM", x, dims) / count
 
@@ -66,6 +64,8 @@ def prod(x: Tensor, dims: Dims = None, *_: Any, out: Result, **__: Any) -> Tenso
 
 @converter(aten.mean.default, aten.mean.dim)
 def mean(x: Tensor, dims: Dims = None, *_: Any, out: Result, **__: Any) -> Tensor:
+    if x.dtype == out.dtype and image_means.applies(x, _axes(x, dims)):
+        return image_means.mean(x).reshape(out.shape)
     return _finish(_mean(x.to(out.precise_dtype), dims), out)
 
 

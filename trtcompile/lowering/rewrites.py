@@ -74,32 +74,52 @@ def simplify_attention(node: fx.Node) -> fx.Node | None:
         # Grouped-query attention does not broadcast, as a single query head would need.
         if grouped or len(heads) == 1:
             key, value, grouped = *shared, True
-    if _always_holds(mask) and not is_causal:
-        mask = None
-    elif (known := _constant_mask(mask)) is not None and not is_causal:
+    if not is_causal:
+        mask = _narrowed(mask)
+    if (known := _constant_mask(mask)) is not None and not is_causal:
         spans_both = shape_exprs(known)[-2:] == (_shape(query)[-2], _shape(key)[-2])
-        if known.all() or (spans_both and known.equal(torch.ones_like(known).tril())):
-            mask, is_causal = None, not known.all()
+        if spans_both and known.equal(torch.ones_like(known).tril()):
+            mask, is_causal = None, True
     if key is named["key"] and mask is named["attn_mask"]:
         return None
     operands = (query, key, value, mask, dropout, is_causal)
     return editing.insert_call(node, node.target, *operands, scale=scale, enable_gqa=grouped)
 
 
+def _narrowed(mask: Any) -> Any:
+    """The mask before it was repeated along the queries, or None if it hides nothing.
+
+    With one row for all queries, attention takes half the time.
+    """
+    if mask is None or _always_holds(mask):
+        return None
+    inner = mask.args[0] if mask.target is aten.expand.default else mask
+    if inner.target is aten.__and__.Tensor and any(map(_always_holds, inner.args)):
+        inner = next(x for x in inner.args if not _always_holds(x))
+    return inner if len(_shape(inner)) == 4 and _shape(inner)[3] == _shape(mask)[-1] else mask
+
+
 def _always_holds(mask: Any) -> bool:
-    """Whether this is `arange(n) >= 0`, as Hugging Face spells "no padding" at a dynamic length."""
+    """Whether this is `arange(n) >= 0`, as Hugging Face spells "any position", or is all ones."""
     test = _rearranged(mask)
-    if getattr(test, "target", None) is not aten.ge.Scalar or not _is_zero(test.args[1]):
+    if not isinstance(test, fx.Node) or _dtype(test) != torch.bool:
         return False
+    if (known := facts.constant(test)) is not None:
+        return bool(known.all())
+    if test.target is aten.__and__.Tensor:
+        return all(map(_always_holds, test.args))
+    if test.target is not aten.ge.Scalar or not _is_zero(test.args[1]):
+        return test.target is aten.new_ones.default
     positions = _rearranged(test.args[0])
-    return positions.target is aten.arange.default and positions.meta["val"].dtype == torch.int64
+    return positions.target is aten.arange.default and _dtype(positions) == torch.int64
 
 
 def _rearranged(node: Any) -> Any:
     """The node whose values this one repeats in another shape."""
     target = getattr(node, "target", None)
     adds_zero = target is aten.add.Tensor and _is_zero(node.args[1])
-    if adds_zero or target in (aten.expand.default, aten.unsqueeze.default):
+    is_cast = target is aten.to.dtype_layout and _dtype(node) == _dtype(node.args[0])
+    if adds_zero or is_cast or target in (aten.expand.default, aten.unsqueeze.default):
         return _rearranged(node.args[0])
     return node
 
@@ -143,3 +163,7 @@ def _skip_no_ops(node: Any) -> Any:
 
 def _shape(node: fx.Node) -> tuple[Any, ...]:
     return shape_exprs(node.meta["val"])
+
+
+def _dtype(node: Any) -> torch.dtype:
+    return node.meta["val"].dtype

@@ -18,7 +18,7 @@ from trtcompile.network.size import Dim, Size, dim, expr_of
 from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align, where
 from trtcompile.network.workarounds import accumulation, large_batches, odd_heads
 from trtcompile.network.workarounds.outputs import ready_for_output
-from trtcompile.network.workarounds.races import RaceGuard
+from trtcompile.network.workarounds.races import RaceGuard, unfused
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
 from trtcompile.profiles.table import InputSpec, ProfileTable
@@ -117,6 +117,9 @@ class Network:
     def matmul(self, a: Tensor, b: Tensor, transpose: bool, in_attention: bool) -> Tensor:
         if not a.dtype.is_floating_point:
             raise Unsupported("TensorRT multiplies only floating-point matrices")
+        is_square = not transpose and a.value is b.value is None and a.trt.name == b.trt.name
+        if is_square and self.target.has(Quirk.SQUARED_MATRIX):
+            b = unfused(b)
         product = functools.partial(accumulation.matmul, transpose=transpose)
         # The fused kernel for half-precision attention takes a batch of any size.
         is_fused = in_attention and a.dtype in HALF_TYPES and not odd_heads.is_odd(b, b.shape[-1])

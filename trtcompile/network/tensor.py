@@ -363,13 +363,15 @@ def iota(net: Network, length: Dim) -> Tensor:
     """0, 1, ... as int64."""
     if isinstance(length, int):
         return net.constant(torch.arange(length, device="cpu"))
-    inputs = {
-        0: net.shape_tensor([length]),
-        1: net.tensor(0, torch.int64),
-        2: net.shape_tensor([1]),
-    }
+    return computed_iota(net, length, torch.int64)
+
+
+def computed_iota(net: Network, length: Dim, dtype: torch.dtype) -> Tensor:
+    """A layer, even if the length is fixed."""
+    start, step = net.tensor(0, dtype), net.tensor(1, dtype).reshape((1,))
+    inputs = {0: net.shape_tensor([length]), 1: start, 2: step}
     linspace = trt.FillOperation.LINSPACE
-    return net.layer("fill", (1,), linspace, trt.int64, inputs=inputs, shape=(length,))
+    return net.layer("fill", (1,), linspace, trt_dtype(dtype), inputs=inputs, shape=(length,))
 
 
 def replace(values: Sequence[Dim], axis: int, value: Dim) -> tuple[Dim, ...]:

@@ -145,6 +145,18 @@ class Quirk(enum.Enum):
         "Computes `x - x + 1` instead",
         reproducer="converters/test_attention.py::test_one_query_and_one_key",
     )
+    SQUARED_MATRIX = Record(
+        "bug",
+        "Gives a wrong product of a matrix with itself",
+        "Copies the second operand",
+        reproducer="converters/test_linear.py::test_a_matrix_times_itself",
+    )
+    FUSED_QUANTIZATION = Record(
+        "bug",
+        "Miscompiles an int8 matmul whose scaled result is quantized for the next one",
+        "Clips the values first, which changes none of the results",
+        reproducer="lowering/test_checkpoints.py::test_pt2e_linear_layers_multiply_in_int8",
+    )
     WIDENED_OUTPUT = Record(
         "bug",
         "Writes garbage where a batched matmul's kernel ends by rounding to half precision and "
@@ -186,6 +198,11 @@ class Quirk(enum.Enum):
         "limit",
         "Its attention layer cannot be told to accumulate in float32",
         "Emits matmul, softmax and matmul, which the builder fuses",
+    )
+    REFITTABLE_BYTES = Record(
+        "limit",
+        "Cannot build a refittable engine with int8 or fp8 constants",
+        "Passes them as float16, and has the builder quantize them again",
     )
     SCALAR_LOGIC = Record(
         "limit",
@@ -261,9 +278,25 @@ class Quirk(enum.Enum):
         "Takes twice as long for a matmul of many rows with int4 weights as with float16 ones",
         "Dequantizes into scratch memory first, in profiles whose optimum has 256 rows or more",
     )
-    SLOW_MASKED_PREFILL = _speed(
-        "Its float16 attention kernel is slow on a mostly masked KV cache",
-        "Keeps a prefill's scores in float32, which selects another kernel",
+    SLOW_BOOLEAN_MASKS = _speed(
+        "Skips the masked blocks of attention only if the mask is added to the scores",
+        "Turns a boolean mask into 0 and minus infinity",
+    )
+    SLOW_FUSED_ERF = _speed(
+        "A matmul takes twice as long with the error function fused into it",
+        "Computes a half-precision GELU from tanh of a polynomial, to within 0.00003",
+    )
+    SLOW_STRIDED_REDUCTIONS = _speed(
+        "Its reductions are slow over the pixels of an image that has its channels last",
+        "Takes its own layers for large group norms and means, and flattens layer norms",
+    )
+    SLOW_ONE_PIXEL_CONVOLUTION = _speed(
+        "Takes several times as long to convolve one pixel as to multiply one row",
+        "Emits a linear layer",
+    )
+    SLOW_RAGGED_ROWS = _speed(
+        "Gives a matmul of a few hundred rows an older GPU's kernel, unless they fill its tiles",
+        "Pads the rows, in a profile that fixes them",
     )
     SLOW_STEM = _speed(
         "Is slow on a strided convolution of up to four channels",

@@ -30,7 +30,8 @@ def precision_of(op: Any, result: torch.Tensor, allowed: Precision) -> float:
     is_convolution = kinds.packet(op) in kinds.CONVOLUTIONS
     if is_convolution and result.dtype == torch.float16:
         return 2**-9  # TensorRT accumulates these in float16
-    is_tf32 = (allowed.tf32_convolution and is_convolution) or (
+    uses_cudnn = is_convolution or kinds.packet(op) in kinds.RECURRENT
+    is_tf32 = (allowed.tf32_convolution and uses_cudnn) or (
         allowed.tf32_matmul and kinds.packet(op) in kinds.MATMULS
     )
     return max(torch.finfo(result.dtype).eps, 2**-10 if is_tf32 else FLOAT32_PRECISION)

@@ -12,23 +12,23 @@ Form = Callable[[Tensor], Tensor]
 
 
 def by_row_count(
-    decision: str, x: Tensor, one_row: Form, several_rows: Form, pays: bool = True
+    decision: str, x: Tensor, one_row: Form, several_rows: Form, pays: bool = True, axis: int = -2
 ) -> Tensor:
-    """Uses `one_row` in each profile that fixes axis -2 at one, and `several_rows` in the others.
+    """Uses `one_row` in each profile that fixes the axis at one, and `several_rows` in the others.
 
     For one row, the kernels that TensorRT-RTX generates for a multiply and a reduction beat its
     matmul kernels, and absorb the neighbouring ops. Both branches go into the network. In any
     profile one gets every row and the other gets none, and the builder drops the empty one.
     """
-    net, rows = x.net, x.shape[-2]
+    net, rows = x.net, x.shape[axis]
     pays = pays and net.target.has(Quirk.SLOW_ONE_ROW_MATMUL)
     if not splits_at_one(rows) or not net.takes(decision, "reduction", by_default=pays):
         return several_rows(x)
     if rows == 1:
         return one_row(x)
     single = larger(2 - rows, 0)  # 1 where there is one row, else 0
-    parts = [one_row(x.narrow(-2, 0, single)), several_rows(x.narrow(-2, 0, rows - single))]
-    return concat(parts, -2).reshape(replace(parts[0].shape, parts[0].ndim - 2, rows))
+    parts = [one_row(x.narrow(axis, 0, single)), several_rows(x.narrow(axis, 0, rows - single))]
+    return concat(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
 
 
 def as_reduction(a: Tensor, b: Tensor) -> Tensor:
@@ -41,14 +41,14 @@ def as_reduction(a: Tensor, b: Tensor) -> Tensor:
     return (rows.precise() * columns.precise()).reduce("SUM", [-1])
 
 
-def computed_once(x: Tensor, pays: bool = True) -> Tensor:
+def computed_once(decision: str, x: Tensor, pays: bool = True) -> Tensor:
     """A fusion barrier before a reduction.
 
     TensorRT-RTX inlines the ops that produce `x` into the next reduction, and reruns them for each
     of its outputs. Averaging 64 copies forces `x` into memory; fewer would be unrolled.
     """
     pays = pays and x.net.target.has(Quirk.INLINED_PRODUCERS)
-    if not x.net.takes("linear.one_row_input", "barrier", by_default=pays):
+    if not x.net.takes(decision, "barrier", by_default=pays):
         return x
     copies = x.precise().unsqueeze(-1).expand((*x.shape, 64))
     return copies.reduce("AVG", [-1]).to(x.dtype)

@@ -1,12 +1,15 @@
-"""Gives the profiles with many rows another form of a matmul than those with few."""
+"""Gives some profiles another form of a matmul than the rest, by their numbers of rows."""
 
 from trtcompile.converters.forms.few_rows import Form
 from trtcompile.network.size import Dim, larger, smaller
-from trtcompile.network.tensor import Tensor, concat
+from trtcompile.network.tensor import HALF_TYPES, Tensor, concat
 from trtcompile.profiles.input import Range
+from trtcompile.target.quirks import Quirk
 
 #: From this optimum on, a matmul's time goes to arithmetic, and not to reading its weights.
 _MANY_ROWS = 256
+#: The rows that a matmul's kernel takes at a time, and below how many a part of that matters.
+_TILE, _MAX_PADDED_ROWS = 128, 512
 
 
 def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pays: bool) -> Tensor:
@@ -27,6 +30,22 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
     count = rows * smaller(larger(limit + 1 - rows, 0), 1)  # all up to the limit, else none
     parts = [few(x.narrow(0, 0, count)), many(x.narrow(0, 0, rows - count))]
     return concat(parts, 0).reshape((rows, *parts[0].shape[1:]))
+
+
+def in_whole_tiles(product: Form, x: Tensor) -> Tensor:
+    """Pads the rows of the smallest profile, if it fixes them and no other profile reaches them."""
+    rows = x.shape[0]
+    first, *others = sorted(set(_ranges(rows))) or [Range(0, 0, 0)]
+    count, spare = first.max, -first.max % _TILE
+    is_apart = first.min == count and all(count < r.min for r in others)
+    if not (is_apart and spare and _TILE < count < _MAX_PADDED_ROWS):
+        return product(x)
+    pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_RAGGED_ROWS)
+    if not x.net.takes("linear.rows", "padded", by_default=pays):
+        return product(x)
+    spare *= larger(count + 1 - rows, 0)  # in every other profile, none
+    zeros = x.net.tensor(0, x.dtype).expand((spare, x.shape[1]))
+    return product(concat([x, zeros], 0)).narrow(0, 0, rows)
 
 
 def _ranges(size: Dim) -> list[Range]:

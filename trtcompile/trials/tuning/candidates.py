@@ -15,8 +15,8 @@ from trtcompile.compiler.pipeline import partition
 from trtcompile.graph import facts, kinds
 from trtcompile.partition.split import Stage
 
-#: These decisions guard against a fault or a loss of accuracy, so speed has no say in them.
-_UNTUNED = ("fusion", "matmul.batch", "attention.scores")
+#: The other forms of these decisions are never faster, and serve only to repair a fault.
+_UNTUNED = ("fusion", "matmul.batch", "convolution.depthwise")
 _ACTIVATIONS = kinds.packets("gelu silu mish")
 _VIEWS = kinds.packets("view reshape _unsafe_view permute transpose")
 _FOR_PYTORCH = {
