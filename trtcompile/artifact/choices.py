@@ -23,7 +23,6 @@ FORMS = {
     "linear.many_rows": ("fused", "dequantized"),
     "attention.one_query": ("matmul", "reduction"),
     "attention.split_k": ("whole", "split"),
-    "attention.one_query_input": ("fused", "barrier"),
     "attention.mask": ("selected", "added"),
     "rotation.one_token": ("gather", "skipped"),
     "experts.few_rows": ("blocks", "reduction"),

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count, computed_once
+from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
 from trtcompile.network.network import Network
@@ -53,7 +53,6 @@ def attention(
         return where(part, scores, -math.inf)
 
     def for_one(row: Tensor) -> Tensor:
-        row = computed_once("attention.one_query_input", row, pays=False)
         weights = masked(as_reduction(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
         *batch, count, length = weights.shape
         if values is not value:  # the heads that share values become rows of one product

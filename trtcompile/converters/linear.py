@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     def one_row(row: Tensor) -> Tensor:
         is_long = always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
         is_large = always_at_most(_BARRIER_MIN_WEIGHTS, weight.numel())
-        row = computed_once("linear.one_row_input", row, pays=is_long or is_large)
+        row = computed_once(row, pays=is_long or is_large)
         return parts.total(as_reduction(parts.split(row), weight)).to(x.dtype)
 
     def several_rows(rows: Tensor) -> Tensor:

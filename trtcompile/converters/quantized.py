@@ -88,8 +88,7 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
 
     def one_row(row: Tensor) -> Tensor:
-        row = computed_once("linear.one_row_input", row)
-        return parts.total(as_reduction(parts.split(row), matrix(torch.float32)))
+        return parts.total(as_reduction(parts.split(computed_once(row)), matrix(torch.float32)))
 
     def fused(rows: Tensor) -> Tensor:
         rows, has_other_reader = parts.split(rows), tied or splits_at_one(x.shape[0])

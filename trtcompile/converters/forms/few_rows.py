@@ -41,14 +41,14 @@ def as_reduction(a: Tensor, b: Tensor) -> Tensor:
     return (rows.precise() * columns.precise()).reduce("SUM", [-1])
 
 
-def computed_once(decision: str, x: Tensor, pays: bool = True) -> Tensor:
+def computed_once(x: Tensor, pays: bool = True) -> Tensor:
     """A fusion barrier before a reduction.
 
     TensorRT-RTX inlines the ops that produce `x` into the next reduction, and reruns them for each
     of its outputs. Averaging 64 copies forces `x` into memory; fewer would be unrolled.
     """
     pays = pays and x.net.target.has(Quirk.INLINED_PRODUCERS)
-    if not x.net.takes(decision, "barrier", by_default=pays):
+    if not x.net.takes("linear.one_row_input", "barrier", by_default=pays):
         return x
     copies = x.precise().unsqueeze(-1).expand((*x.shape, 64))
     return copies.reduce("AVG", [-1]).to(x.dtype)
