@@ -107,18 +107,23 @@ class TorchCaller : public Caller {
  public:
   explicit TorchCaller(const Callbacks& callbacks) : callbacks_(callbacks) {}
 
-  /// Runs the engine, and returns its outputs.
-  nb::list run(Engine& engine, const std::pmr::vector<Input>& inputs, const nb::tuple& values,
-               Stream stream, int profile) {
+  /// Runs the engine, and returns its outputs, or None if it does not replay with this padding.
+  nb::object run(Engine& engine, const std::pmr::vector<Input>& inputs, const nb::tuple& values,
+                 const Padding* padding, Stream stream, int profile) {
     for (const OutputSpec& output : engine.spec().outputs) {
       outputs_.append(output.updates ? nb::handle(values[*output.updates]) : nb::handle(Py_None));
     }
+    bool ran = true;
     {
       WithoutGil released;
       released_ = &released;
-      engine.run(inputs.data(), inputs.size(), *this, stream, profile);
+      if (padding) {
+        ran = engine.replay_padded(inputs.data(), inputs.size(), *padding, *this, stream, profile);
+      } else {
+        engine.run(inputs.data(), inputs.size(), *this, stream, profile);
+      }
     }
-    return outputs_;
+    return ran ? nb::object(outputs_) : nb::none();
   }
 
   void* output(size_t index, const Shape& shape, DType) override {
@@ -199,7 +204,7 @@ class Executor {
   Engine& engine() { return *engine_; }
 
   /// The outputs, or None, with nothing run, if the engine cannot take the inputs as they are.
-  nb::object run(nb::handle sequence, int profile) {
+  nb::object run(nb::handle sequence, int profile, const Padding* padding) {
     const nb::tuple values(sequence);  // keeps the tensors alive while other threads run
     std::byte stack[32 * sizeof(Input)];
     std::pmr::monotonic_buffer_resource arena(stack, sizeof(stack));
@@ -211,7 +216,7 @@ class Executor {
       inputs.push_back(argument->input);
     }
     try {
-      profile = engine_->spec().table.select(inputs.data(), inputs.size(), profile);
+      if (!padding) profile = engine_->spec().table.select(inputs.data(), inputs.size(), profile);
     } catch (const Error&) {
       return nb::none();
     }
@@ -219,7 +224,7 @@ class Executor {
     if (torch.exchange->current_stream(dlpack::kCuda, device_, &stream) != 0) {
       throw nb::python_error();
     }
-    return TorchCaller(callbacks_).run(*engine_, inputs, values, stream, profile);
+    return TorchCaller(callbacks_).run(*engine_, inputs, values, padding, stream, profile);
   }
 
  private:
@@ -247,6 +252,17 @@ ProfileTable make_table(int num_profiles, const std::vector<InputRow>& rows) {
     }
   }
   return ProfileTable(num_profiles, std::move(inputs));
+}
+
+nb::object replay_padded(Executor& executor, nb::handle inputs, int profile,
+                         const std::vector<std::tuple<size_t, Sizes, uint64_t>>& grown,
+                         const std::vector<std::tuple<size_t, size_t, int64_t>>& cuts) {
+  Padding padding;
+  for (const auto& [input, sizes, bits] : grown) {
+    padding.inputs.push_back({input, Shape(sizes.data(), sizes.size()), bits});
+  }
+  for (const auto& [output, axis, size] : cuts) padding.cuts.push_back({output, axis, size});
+  return executor.run(inputs, profile, &padding);
 }
 
 /// Selects as Executor::run does, but for tensors on any device.
@@ -336,7 +352,9 @@ void define(nb::module_& module) {
           "plan"_a, "workspace"_a, "name"_a, "table"_a, "outputs"_a, "fixed"_a, "max_cuda_graphs"_a,
           "specialize_kernels"_a, "kernels"_a, "weight_budget"_a.none(), "new_outputs"_a,
           "new_bytes"_a, "guard_capture"_a)
-      .def("run", &Executor::run)
+      .def("run", [](Executor& self, nb::handle inputs,
+                     int profile) { return self.run(inputs, profile, nullptr); })
+      .def("replay_padded", &replay_padded)
       .def("take_leases",
            [](Executor& self, uintptr_t stream) {
              WithoutGil released;

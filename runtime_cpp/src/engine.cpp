@@ -8,6 +8,7 @@
 
 #include "lru_cache.h"
 #include "plan.h"
+#include "staging.h"
 #include "workspace.h"
 
 namespace trtcompile {
@@ -15,14 +16,6 @@ namespace {
 
 /// A graph's inputs and outputs are copied. Past this size, that costs more than the graph saves.
 constexpr size_t kMaxStagedBytes = 64 << 20;
-
-/// Where a graph reads an input or writes an output.
-struct Staged {
-  size_t index;
-  Shape shape;
-  void* address;
-  size_t bytes;
-};
 
 struct Replay {
   cuda::Graph graph;
@@ -72,6 +65,18 @@ class Engine::State {
     int profile;  // the plan's
   };
 
+  /// The declared profile that serves these inputs. `given` are the same before any padding.
+  int admit(const Input* inputs, const Input* given, size_t count, int profile) {
+    profile = spec_.table.select(inputs, count, profile == kAuto ? pin.load() : profile);
+    for (size_t index = 0; index < count; ++index) {
+      if (byte_size(given[index].shape, given[index].dtype)) {
+        check_address("input", spec_.table.inputs()[index].name, given[index].data);
+      }
+    }
+    last_profile.store(profile, std::memory_order_relaxed);
+    return profile;
+  }
+
   void run(const Call& call) {
     std::lock_guard lock(workspace->mutex);
     cuda::OnDevice on_device(workspace->context);
@@ -87,14 +92,28 @@ class Engine::State {
       leases[call.stream].insert(plan.context(call.profile, workspace->stream.get()).lease);
       return;
     }
-    workspace->fence.wait(call.stream);
-    try {
-      launch(call);
-    } catch (const std::exception&) {
-      workspace->fence.mark(call.stream);  // part of the call may be in flight
-      throw;
+    in_turn(call.stream, [&] { launch(call); });
+  }
+
+  /// The call has the padded shapes, and `given` those of its memory.
+  bool replay_padded(const Call& call, const Input* given, const Padding& padding) {
+    std::lock_guard lock(workspace->mutex);
+    cuda::OnDevice on_device(workspace->context);
+    if (cuda::is_capturing(call.stream) || cuda::is_green(call.stream)) return false;
+    const Seen* seen = seen_.find(key(call));
+    if (!seen || !seen->replay) return false;
+    std::vector<Staged> inputs = seen->replay->inputs, outputs = seen->replay->outputs;
+    for (const Padding::Grown& grown : padding.inputs) {
+      Staged* input = find_staged(inputs, grown.input);
+      if (!input || !input->narrow(given[grown.input].shape)) return false;
+      input->fill = grown.bits;
     }
-    workspace->fence.mark(call.stream);
+    for (const Padding::Cut& cut : padding.cuts) {
+      Staged* output = find_staged(outputs, cut.output);
+      if (!output || !output->narrow(cut.axis, cut.size)) return false;
+    }
+    in_turn(call.stream, [&] { replay(call, seen->replay->graph, inputs, outputs); });
+    return true;
   }
 
   const std::shared_ptr<Workspace::State> workspace;
@@ -104,9 +123,24 @@ class Engine::State {
   std::map<Stream, std::set<Lease>> leases;  // for the graphs that callers captured
 
  private:
+  /// Puts work on the stream after all that the workspace has had, and before all that follows.
+  template <class Work>
+  void in_turn(Stream stream, Work work) {
+    workspace->fence.wait(stream);
+    try {
+      work();
+    } catch (const std::exception&) {
+      workspace->fence.mark(stream);  // part of the call may be in flight
+      throw;
+    }
+    workspace->fence.mark(stream);
+  }
+
   void launch(const Call& call) {
     Seen* seen = use_graphs_ && !cuda::is_green(call.stream) ? remember(call) : nullptr;
-    if (seen && seen->replay) return replay(call, *seen->replay);
+    if (seen && seen->replay) {
+      return replay(call, seen->replay->graph, seen->replay->inputs, seen->replay->outputs);
+    }
 
     if (plan.is_due_for_renewal(call.profile)) {
       cuda::OutsideCapture outside_capture;
@@ -130,30 +164,32 @@ class Engine::State {
     }
   }
 
-  /// Null for a new shape. Those are kept apart, so that one that never repeats evicts no graph.
-  Seen* remember(const Call& call) {
+  const std::vector<int64_t>& key(const Call& call) {
     key_.assign(1, call.profile);
     for (size_t index = 0; index < call.count; ++index) {
       const Input& input = call.inputs[index];
       key_.insert(key_.end(), input.shape.begin(), input.shape.end());
       if (in_place_[index]) key_.push_back(reinterpret_cast<intptr_t>(input.data));
     }
-    if (Seen* seen = seen_.find(key_)) return seen;
+    return key_;
+  }
+
+  /// Null for a new shape. Those are kept apart, so that one that never repeats evicts no graph.
+  Seen* remember(const Call& call) {
+    if (Seen* seen = seen_.find(key(call))) return seen;
     bool& is_first = once_[key_];
     is_first = !is_first;  // so a shape whose graph was evicted starts afresh
     return is_first ? nullptr : &seen_[key_];
   }
 
-  void replay(const Call& call, const Replay& recorded) {
-    for (const Staged& input : recorded.inputs) {
-      cuda::copy(input.address, call.inputs[input.index].data, input.bytes, call.stream);
-    }
-    recorded.graph.launch(call.stream);
+  void replay(const Call& call, const cuda::Graph& graph, const std::vector<Staged>& inputs,
+              const std::vector<Staged>& outputs) {
+    for (const Staged& input : inputs) input.write(call.inputs[input.index].data, call.stream);
+    graph.launch(call.stream);
     replays.fetch_add(1, std::memory_order_relaxed);
     // All that follows overlaps with the GPU's work.
-    for (const Staged& output : recorded.outputs) {
-      void* target = allocate(call, output.index, output.shape);
-      cuda::copy(target, output.address, output.bytes, call.stream);
+    for (const Staged& output : outputs) {
+      output.read(allocate(call, output.index, output.part()), call.stream);
     }
   }
 
@@ -222,14 +258,13 @@ class Engine::State {
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (in_place_[index]) continue;
       Input& tensor = tensors[index];
-      const size_t bytes = byte_size(tensor.shape, tensor.dtype);
-      if (index < call.count) {
-        inputs.push_back({index, tensor.shape, next, bytes});
-      } else {
-        outputs.push_back({index - call.count, tensor.shape, next, bytes});
-      }
       tensor.data = next;
-      next += aligned(bytes);
+      next += aligned(byte_size(tensor.shape, tensor.dtype));
+      if (index < call.count) {
+        inputs.emplace_back(index, tensor);
+      } else {
+        outputs.emplace_back(index - call.count, tensor);
+      }
     }
     const Stream enqueue_stream = workspace->stream.get();
     Context& context = plan.context(call.profile, enqueue_stream);
@@ -272,16 +307,21 @@ Engine::~Engine() {
 }
 
 int Engine::run(const Input* inputs, size_t count, Caller& caller, Stream stream, int profile) {
-  const ProfileTable& table = spec().table;
-  profile = table.select(inputs, count, profile == kAuto ? state_->pin.load() : profile);
-  for (size_t index = 0; index < count; ++index) {
-    if (byte_size(inputs[index].shape, inputs[index].dtype)) {
-      check_address("input", table.inputs()[index].name, inputs[index].data);
-    }
-  }
-  state_->last_profile.store(profile, std::memory_order_relaxed);
+  profile = state_->admit(inputs, inputs, count, profile);
   state_->run({inputs, count, caller, stream, state_->plan.plan_profile(profile, inputs)});
   return profile;
+}
+
+bool Engine::replay_padded(const Input* inputs, size_t count, const Padding& padding,
+                           Caller& caller, Stream stream, int profile) {
+  std::vector<Input> padded(inputs, inputs + count);
+  for (const Padding::Grown& grown : padding.inputs) {
+    if (grown.input >= count) throw Error("The padding names an input that the call lacks.");
+    padded[grown.input].shape = grown.shape;
+  }
+  profile = state_->admit(padded.data(), inputs, count, profile);
+  profile = state_->plan.plan_profile(profile, padded.data());
+  return state_->replay_padded({padded.data(), count, caller, stream, profile}, inputs, padding);
 }
 
 Lease Engine::take_leases(Stream stream) {

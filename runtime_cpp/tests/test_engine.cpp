@@ -5,6 +5,7 @@
 #include "check.h"
 #include "host_device.h"
 #include "plan.h"
+#include "staging.h"
 #include "trtcompile/engine.h"
 
 using namespace trtcompile;
@@ -88,6 +89,51 @@ void a_capture_that_the_caller_declines_is_offered_again() {
   client.allows = true;
   CHECK(client.trace(3) == "enqueue capture");
   CHECK(client.trace(3) == "launch");
+}
+
+void a_replay_pads_and_cuts() {
+  Engine engine("");
+  Client client(engine);
+  const DeviceBuffer x(2 * sizeof(float));
+  floats(x)[0] = 5, floats(x)[1] = 6;
+  const Input inputs[] = {{x.data(), {2}}, Input::integer(2), {client.count.data(), {1}}};
+  Padding padding{{{0, {4}, 0x3f800000}}, {{0, 0, 3}}};  // with 1.0f, of which one is kept
+  const auto replays = [&] { return engine.replay_padded(inputs, 3, padding, client, kSide); };
+  for (int call = 0; call < 2; ++call) {
+    take_trace();
+    CHECK(!replays() && take_trace().empty());
+    client.run(4);
+  }
+  take_trace();
+  CHECK(replays() && take_trace() == "launch" && client.y.size() == 3 * sizeof(float));
+  CHECK(floats(client.y)[0] == 10 && floats(client.y)[1] == 12 && floats(client.y)[2] == 2);
+  padding.cuts = {{1, 0, 1}};  // an output that is updated in place
+  CHECK(!replays());
+  CHECK(client.trace(4) == "launch");
+}
+
+void a_part_of_staged_memory_takes_one_copy() {
+  const Shape whole{2, 3, 4};
+  const DeviceBuffer memory(24 * sizeof(int64_t)), given(memory.size()), back(memory.size());
+  const auto numbers = [](const DeviceBuffer& x) { return reinterpret_cast<int64_t*>(x.data()); };
+  std::iota(numbers(given), numbers(given) + 24, 0);
+  for (int64_t code = 0; code < 3 * 4 * 5; ++code) {
+    const Shape part{code / 20, code / 5 % 4, code % 5};
+    Staged staged(0, {memory.data(), whole, DType::kInt64});
+    const bool is_rows = part[0] < 2 || part[1] == 3 || part[2] == 4;
+    CHECK(staged.narrow(part) == is_rows);
+    if (!is_rows) continue;
+    staged.fill = -7;
+    staged.write(given.data(), kSide);
+    int64_t next = 0;
+    for (int64_t i = 0; i < 24; ++i) {
+      const bool is_given = i / 12 < part[0] && i / 4 % 3 < part[1] && i % 4 < part[2];
+      CHECK(numbers(memory)[i] == (is_given ? next++ : -7));
+    }
+    std::fill_n(numbers(back), 24, -1);
+    staged.read(back.data(), kSide);
+    for (int64_t i = 0; i < 24; ++i) CHECK(numbers(back)[i] == (i < next ? i : -1));
+  }
 }
 
 void graphs_are_bounded() {
@@ -302,6 +348,8 @@ void threads_share_an_engine() {
 
 int main() {
   a_repeated_shape_is_replayed();
+  a_replay_pads_and_cuts();
+  a_part_of_staged_memory_takes_one_copy();
   graphs_are_bounded();
   a_shape_seen_once_evicts_no_graph();
   a_fixed_profile_serves_its_shape_and_is_not_counted();

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from contract import gpu_runtimes
 from harness import (
     DEVICE,
     RUNTIME,
@@ -23,6 +24,7 @@ from torch import nn
 
 import trtcompile
 from trtcompile import Input, ProfileError, TrtCompileWarning
+from trtcompile.artifact.padding import Padding
 from trtcompile.runtime.module import CompiledModule as Module
 from trtcompile.runtime.variant import VariantRunner
 
@@ -69,6 +71,44 @@ def test_padded_calls_equal_unpadded_ones(encoder, batch, length, seed):
     call = request(batch, length, seed)
     assert_matches(fast, model, call)
     assert all(x.is_contiguous() for x in fast(*(x.to(DEVICE) for x in call)).values())
+
+
+class Scored(nn.Module):
+    def forward(self, x, ids):
+        return ids.amax(1), x * ids[..., None], ids + 1
+
+
+def scored(**options):
+    buckets = {0: [4], 1: [16]}
+    ranges = {"min_shape": (1, 1, 3), "opt_shape": (2, 8, 3), "max_shape": (4, 16, 3)}
+    inputs = [Input(**ranges, buckets=buckets), tokens(buckets, pad_value=-(2**40))]
+    return compile_model(Scored(), inputs, **options)
+
+
+def test_one_engine_is_told_how_to_pad_and_cut():
+    fast = scored()
+    route = fast._serving.dispatcher.routes.find(0, [(4, 5, 3), (4, 5)])
+    assert route.engine_padding.grown == [(0, (4, 16, 3), 0), (1, (4, 16), -(2**40))]
+    wiring = route.destination.runner.wiring
+    assert route.engine_padding.cuts == [(wiring.outputs[1], 1, 5), (wiring.outputs[2], 1, 5)]
+
+
+@gpu_runtimes
+def test_a_replay_pads_and_cuts_in_its_own_copies(runtime):
+    fast, model = scored(runtime=runtime), Scored()
+    with torch.inference_mode():
+        fast.warmup()
+    before = fast.serving_stats()["replays"]
+    shapes = [(4, 15), (1, 1), (3, 16), (3, 5), (1, 9), (4, 1)]
+    calls = [on_device((torch.randn(*x, 3), torch.randint(-50, -1, x))) for x in shapes]
+    with mock.patch.object(Padding, "pad", side_effect=AssertionError("torch padded the call")):
+        results = [fast(*call) for call in calls]
+    assert fast.serving_stats()["replays"] == before + len(calls)
+    for result, call in zip(results, calls, strict=True):
+        assert_close(result, model(*call))
+        assert all(x.is_contiguous() for x in result)
+    x, ids = calls[3]
+    assert_close(fast(x, ids.T.contiguous().T), results[3])  # which torch has to pad
 
 
 def test_each_bucket_is_a_checked_profile_that_no_public_count_includes(encoder):

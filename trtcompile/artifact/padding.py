@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trtcompile.artifact.program import Wiring
 from trtcompile.profiles import formula
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.table import InputSpec
@@ -20,6 +21,15 @@ class Cut(NamedTuple):
     size: formula.Formula
 
 
+class EnginePadding(NamedTuple):
+    """What an engine needs to pad and cut within the copies of a replay."""
+
+    #: The index of an input, the shape that it grows to, and the value that fills it.
+    grown: list[tuple[int, Shape, Any]]
+    #: The index of an output, an axis, and how much of that is kept.
+    cuts: list[tuple[int, int, int]]
+
+
 class Padding:
     """For calls at one set of shapes. All arithmetic on sizes is done here, once."""
 
@@ -31,6 +41,7 @@ class Padding:
         cuts: Sequence[Cut],
         mutated_inputs: Sequence[int],
     ) -> None:
+        self._bucket = bucket
         self._pads: list[tuple[int, list[int], Any]] = []
         self._ints: list[tuple[int, int]] = []
         for index, (spec, small, large) in enumerate(zip(specs, shapes, bucket, strict=True)):
@@ -47,6 +58,7 @@ class Padding:
         ]
         self._sizes: list[tuple[int, Any]] = []
         kept: dict[int, dict[int, int]] = {}
+        self._kept = kept
         for output, axis, size in cuts:
             if (true := formula.evaluate(size, shapes)) == formula.evaluate(size, bucket):
                 continue
@@ -58,6 +70,16 @@ class Padding:
             (output, tuple(slice(sizes.get(axis)) for axis in range(max(sizes) + 1)))
             for output, sizes in kept.items()
         ]
+
+    def of_engine(self, wiring: Wiring) -> EnginePadding | None:
+        """None if there is more to do than to pad the engine's tensors and cut its outputs."""
+        if self._ints or self._written or self._sizes:
+            return None
+        values, outputs = {i: value for i, _, value in self._pads}, wiring.outputs
+        return EnginePadding(
+            [(k, self._bucket[i], values[i]) for k, i in enumerate(wiring.inputs) if i in values],
+            [(outputs[i], *cut) for i, sizes in self._kept.items() for cut in sizes.items()],
+        )
 
     def pad(self, inputs: Sequence[Any]) -> list[Any]:
         padded = list(inputs)

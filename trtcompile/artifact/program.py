@@ -5,7 +5,7 @@ import dataclasses
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
@@ -19,6 +19,15 @@ class Runnable(Protocol):
     """What a program needs of an engine."""
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]: ...
+
+
+class Wiring(NamedTuple):
+    """A program that only hands values to one engine, and returns some of its outputs."""
+
+    #: For each input of the engine, its index among the program's inputs and state.
+    inputs: tuple[int, ...]
+    #: For each output of the program, its index among the engine's.
+    outputs: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,20 @@ class Program:
         nodes = self.code.graph.nodes
         has_operators = any(isinstance(node.target, OperatorBase) for node in nodes)
         return sum(engine_called(node) is not None for node in nodes) == 1 and not has_operators
+
+    @property
+    def wiring(self) -> Wiring | None:
+        if not self.is_one_engine:
+            return None
+        graph = self.code.graph
+        call, (_, operands) = next((x, found) for x in graph.nodes if (found := engine_called(x)))
+        inputs = {x: i for i, x in enumerate(graph.find_nodes(op="placeholder")[2:])}
+        outputs = {x: x.args[1] for x in call.users if x.target is operator.getitem}
+        results: Any = graph.output_node().args[0]
+        try:
+            return Wiring(tuple(inputs[x] for x in operands), tuple(outputs[x] for x in results))
+        except KeyError:
+            return None
 
     @property
     def copied(self) -> list[int]:

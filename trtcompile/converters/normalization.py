@@ -69,7 +69,7 @@ def group_norm(
             net.tensor(default if given is None else given, x.dtype).expand([channels]).along(1, 4)
             for given, default in ((weight, 1), (bias, 0))
         )
-        settings = {"epsilon": eps, "num_groups": int(groups), "shape": x.shape}
+        settings: Any = {"epsilon": eps, "num_groups": int(groups), "shape": x.shape}
         return net.layer("normalization_v2", x, scale, shift, axis_mask([2, 3]), **settings)
     grouped = x.reshape((x.shape[0], groups, channels // groups * math.prod(x.shape[2:])))
     return _affine(_standardized(grouped, [2], eps).reshape(x.shape), weight, bias).to(x.dtype)

@@ -11,7 +11,7 @@ import torch
 
 from trtcompile.artifact.layouts import laid_out
 from trtcompile.artifact.overlap import overlap
-from trtcompile.artifact.padding import Padding
+from trtcompile.artifact.padding import EnginePadding, Padding
 from trtcompile.errors import ProfileError, TrtCompileError
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.table import ProfileTable, Shapes, as_scalar
@@ -39,6 +39,8 @@ class Route:
 
     destination: Destination
     padding: Padding | None
+    #: The same, if the variant's one engine can do it.
+    engine_padding: EnginePadding | None
     elements: int
 
 
@@ -62,12 +64,13 @@ class Routes:
                 table.check_conditions(shapes)
             raise ProfileError(f"No trace of the model takes the shapes {_text(shapes)}.")
         call = Shapes(profile, bucket := variant.table.padded(shapes, profile))
-        padding = None
+        padding = engine_padding = None
         if bucket != tuple(shapes):
             written = variant.program.mutated_inputs
             padding = Padding(variant.table.inputs, shapes, bucket, variant.cuts, written)
+            engine_padding = padding.of_engine(runner.wiring) if runner.wiring else None
         destination = self.destinations.setdefault((runner, call), Destination(runner, call))
-        return Route(destination, padding, _elements(variant.table, shapes))
+        return Route(destination, padding, engine_padding, _elements(variant.table, shapes))
 
 
 class Dispatcher:
@@ -101,16 +104,20 @@ class Dispatcher:
         if (thread := threading.get_ident()) != self._first_thread:
             self._has_threads = self._first_thread is not None
             self._first_thread = self._first_thread or thread
-        padded = padding.pad(inputs) if padding else inputs
         buffers = [state[name] for name in program.state] if state else ()
-        if destination.is_prepared:
-            outputs = runner.run(padded, buffers, profile)
-        else:
-            outputs = self._run_unprepared(destination, padded, buffers)
+        outputs = None
+        if route.engine_padding and destination.is_prepared:
+            outputs = runner.replay_padded((*inputs, *buffers), profile, route.engine_padding)
+        if outputs is None:
+            padded = padding.pad(inputs) if padding else inputs
+            if destination.is_prepared:
+                outputs = runner.run(padded, buffers, profile)
+            else:
+                outputs = self._run_unprepared(destination, padded, buffers)
+            if padding:
+                outputs = padding.cut(inputs, padded, outputs)
         destination.calls += 1
         destination.given_elements += route.elements
-        if padding:
-            outputs = padding.cut(inputs, padded, outputs)
         return laid_out(outputs, layouts) if (layouts := runner.variant.layouts) else outputs
 
     def counters(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`Engine`: one TensorRT plan, with the same interface on every runtime."""
 
+import contextlib
 import contextvars
 import dataclasses
 import logging
@@ -13,6 +14,7 @@ import torch
 from torch.autograd import profiler
 
 from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.artifact.padding import EnginePadding
 from trtcompile.caller import warn
 from trtcompile.errors import (
     Mismatch,
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 
 #: A second copy of an engine is loaded only if this many times its size is free on the GPU.
 _ROOM = 4
+_IDLE = contextlib.nullcontext()
 
 
 class Engine(Profiled):
@@ -190,6 +193,15 @@ class Engine(Profiled):
         except TensorRTError as error:
             make_room_or_raise(self._placement.device, error)
         return executor.run(inputs, profile)
+
+    def replay_padded(
+        self, inputs: Sequence[Any], profile: int, padding: EnginePadding
+    ) -> list[torch.Tensor] | None:
+        """As `Executor.replay_padded`. Whatever is unusual is left to `run`."""
+        if not self._executor or self.failures or self.profile_for(profile) != profile:
+            return None
+        with profiler.record_function(f"trtcompile::{self.spec.name}") if is_profiling() else _IDLE:
+            return self._executor.replay_padded(inputs, profile, padding)
 
     def profile_for(self, selected: int) -> int:
         """The profile that the model selected, unless this engine is pinned."""

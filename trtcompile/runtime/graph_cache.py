@@ -44,5 +44,10 @@ class GraphCache(Generic[Graph]):
         seen.calls += 1
         return seen
 
+    def graph(self, key: Hashable) -> Graph | None:
+        """A visit that counts only if these shapes have a graph."""
+        seen = self._seen.get(key)
+        return self.visit(key).graph if seen and seen.graph else None
+
     def graphs(self) -> Iterator[Graph]:
         return (seen.graph for seen in self._seen.values() if seen.graph)

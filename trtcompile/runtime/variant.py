@@ -8,6 +8,7 @@ import torch
 from torch.autograd import profiler
 
 from trtcompile.artifact.artifact import Variant
+from trtcompile.artifact.padding import EnginePadding
 from trtcompile.profiles.table import Shapes, shapes_of
 from trtcompile.runtime.engine import Engine
 from trtcompile.runtime.inductor import with_inductor
@@ -35,7 +36,7 @@ class VariantRunner:
         self._program = program = variant.program
         if program.uses_inductor:
             self._program = dataclasses.replace(program, code=with_inductor(program.code))
-        self.is_one_engine = program.is_one_engine
+        self.is_one_engine, self.wiring = program.is_one_engine, program.wiring
         on_gpu = placement.runtime != "reference" and (bool(engines) or program.uses_inductor)
         options = placement.options
         allows_graphs = options.cuda_graphs and options.weight_budget is None
@@ -49,6 +50,15 @@ class VariantRunner:
             with profiler.record_function("trtcompile::model"):
                 return self._run_mixed(inputs, state, profile)
         return self._run_mixed(inputs, state, profile)
+
+    def replay_padded(
+        self, values: Sequence[Any], profile: int, padding: EnginePadding
+    ) -> list[Any] | None:
+        """On unpadded inputs and then the state. None if the engine declines to run."""
+        assert self.wiring
+        inputs = [values[index] for index in self.wiring.inputs]
+        outputs = self.engines[0].replay_padded(inputs, profile, padding)
+        return outputs and [outputs[index] for index in self.wiring.outputs]
 
     def run_watched(
         self, values: Sequence[Any], profile: int, listener: Callable[[Engine, Shapes], None]

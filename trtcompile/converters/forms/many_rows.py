@@ -9,7 +9,7 @@ from trtcompile.target.quirks import Quirk
 #: From this optimum on, a matmul's time goes to arithmetic, and not to reading its weights.
 _MANY_ROWS = 256
 #: The rows that a matmul's kernel takes at a time, and below how many a part of that matters.
-_TILE, _MAX_PADDED_ROWS = 128, 512
+_TILE, _MAX_PADDED_ROWS = 128, 256
 
 
 def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pays: bool) -> Tensor:
@@ -43,8 +43,8 @@ def in_whole_tiles(product: Form, x: Tensor) -> Tensor:
     pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_RAGGED_ROWS)
     if not x.net.takes("linear.rows", "padded", by_default=pays):
         return product(x)
-    spare *= larger(count + 1 - rows, 0)  # in every other profile, none
-    zeros = x.net.tensor(0, x.dtype).expand((spare, x.shape[1]))
+    added = spare * larger(count + 1 - rows, 0)  # in every other profile, none
+    zeros = x.net.tensor(0, x.dtype).expand((added, x.shape[1]))
     return product(concat([x, zeros], 0)).narrow(0, 0, rows)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.artifact.padding import EnginePadding
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import Options
 from trtcompile.profiles.table import AUTO, ProfileTable
@@ -59,6 +60,12 @@ def native_table(table: ProfileTable) -> Any:
 
 def _dtype_code(dtype: torch.dtype | None) -> int:
     return int(trt_dtype(dtype)) if dtype else -1
+
+
+@functools.cache
+def _bits(value: float, dtype: torch.dtype) -> int:
+    element = torch.full((1,), value, dtype=dtype, device="cpu")
+    return int.from_bytes(element.view(torch.uint8).tolist(), "little")
 
 
 class CppExecutor:
@@ -120,6 +127,14 @@ class CppExecutor:
             outputs = self._run_on_copies(inputs, profile)
         self.last_profile = self._native.last_profile if profile == AUTO else profile
         return outputs
+
+    def replay_padded(
+        self, inputs: Sequence[Any], profile: int, padding: EnginePadding
+    ) -> list[torch.Tensor] | None:
+        specs = self._spec.table.inputs
+        grown = [(i, shape, _bits(value, specs[i].dtype)) for i, shape, value in padding.grown]
+        self.last_profile = profile
+        return self._native.replay_padded(inputs, profile, grown, padding.cuts)
 
     def _run_on_copies(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         profile = self._select(inputs, profile)  # raises if the inputs are wrong, not just awkward

@@ -9,6 +9,7 @@ import torch
 
 from trtcompile.artifact.artifact import EngineArtifact
 from trtcompile.artifact.bindings import int_input_shape
+from trtcompile.artifact.padding import EnginePadding
 from trtcompile.errors import TrtCompileError
 
 
@@ -44,6 +45,9 @@ class ReferenceExecutor:
         pass
 
     def take_leases(self, stream: int) -> object:
+        return None
+
+    def replay_padded(self, inputs: Sequence[Any], profile: int, padding: EnginePadding) -> None:
         return None
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from trtcompile.artifact.padding import EnginePadding
+
 
 class Executor(Protocol):
     """Runs one engine on one device. Calls may come from several threads."""
@@ -20,6 +22,14 @@ class Executor(Protocol):
 
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         """Checks the inputs against `profile`, or selects one for AUTO, and runs the engine."""
+
+    def replay_padded(
+        self, inputs: Sequence[Any], profile: int, padding: EnginePadding
+    ) -> list[torch.Tensor] | None:
+        """Pads and cuts within the copies to and from the CUDA graph of the padded shapes.
+
+        Where it cannot, as when there is no such graph, it runs nothing and returns None.
+        """
 
     def take_leases(self, stream: int) -> object:
         """Hands over references to the execution contexts behind graphs captured on this stream.

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from trtcompile import torch_internals
 from trtcompile.artifact.artifact import EngineArtifact
+from trtcompile.artifact.padding import EnginePadding
 from trtcompile.errors import TensorRTError
 from trtcompile.options import Options
 from trtcompile.profiles.input import Shape
@@ -27,14 +28,17 @@ from trtcompile.target.target import Target
 
 log = logging.getLogger(__name__)
 
+_UNPADDED = EnginePadding([], [])
+
 
 @dataclass
 class _Replay:
     graph: Graph
     lease: Lease
     blocks: tuple[Block, Block]
-    inputs: list[tuple[int, int, int]]  # index, staging address, bytes
-    outputs: list[tuple[torch.Size, int, int]]  # shape, staging address, bytes
+    #: By index, the staging memory of all that is not updated in place.
+    inputs: dict[int, torch.Tensor]
+    outputs: dict[int, torch.Tensor]
 
 
 class PythonExecutor:
@@ -90,30 +94,58 @@ class PythonExecutor:
                 lease = self.plan.context(profile, workspace.side_stream).lease
                 self._leases.setdefault(stream, set()).add(lease)
             else:
-                workspace.fence.wait(stream)
-                try:
-                    outputs = self._launch(dense, shapes, profile, stream)
-                    workspace.fence.mark(stream)
-                except BaseException:  # Ctrl-C too: part of the call may be in flight
-                    with contextlib.suppress(TensorRTError), cuda.beside_captures():
-                        workspace.side_stream.synchronize()
-                        workspace.fence.mark(stream)
-                    raise
+                outputs = self._in_turn(stream, self._launch, dense, shapes, profile)
         if self._updated:
             for position, spec in enumerate(self._spec.outputs):
                 if spec.updates is not None and outputs[position] is not inputs[spec.updates]:
                     outputs[position] = inputs[spec.updates].detach().copy_(outputs[position])
         return outputs
 
+    def replay_padded(
+        self, inputs: Sequence[Any], profile: int, padding: EnginePadding
+    ) -> list[torch.Tensor] | None:
+        if any(type(x) is not int and _bindable(x) is not x for x in inputs):
+            return None
+        shapes = list(shapes_of(inputs))
+        for index, shape, _ in padding.grown:
+            shapes[index] = shape
+        key = self._key(inputs, shapes, self._spec.plan_profile(profile, tuple(shapes)))
+        stream = torch_internals.current_raw_stream(self._device.index)
+        with self._workspace.lock, self._workspace.on_device:
+            if cuda.is_capturing(stream) or cuda.is_green(stream):
+                return None
+            replay = self._graphs.graph(key)
+            if not replay or any(index not in replay.outputs for index, _, _ in padding.cuts):
+                return None
+            self.last_profile = profile
+            return self._in_turn(stream, self._replay, replay, inputs, padding)
+
+    def _in_turn(self, stream: int, work: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
+        """Puts work on the stream after all that the workspace has had, and before what follows."""
+        workspace = self._workspace
+        workspace.fence.wait(stream)
+        try:
+            outputs = work(*args, stream)
+            workspace.fence.mark(stream)
+        except BaseException:  # Ctrl-C too: part of the call may be in flight
+            with contextlib.suppress(TensorRTError), cuda.beside_captures():
+                workspace.side_stream.synchronize()
+                workspace.fence.mark(stream)
+            raise
+        return outputs
+
+    def _key(self, inputs: Sequence[Any], shapes: Sequence[Shape], profile: int) -> Hashable:
+        """What is updated in place is bound by its address, and not staged."""
+        return profile, *shapes, *[inputs[i].data_ptr() for i in self._updated]
+
     def _launch(
         self, inputs: list[Any], shapes: Sequence[Shape], profile: int, stream: int
     ) -> list[torch.Tensor]:
         seen = None
         if self._uses_graphs and not cuda.is_green(stream):
-            addresses = [inputs[i].data_ptr() for i in self._updated]  # bound, not staged
-            seen = self._graphs.visit((profile, *shapes, *addresses))
+            seen = self._graphs.visit(self._key(inputs, shapes, profile))
             if seen.graph:
-                return self._replay(seen.graph, inputs, stream)
+                return self._replay(seen.graph, inputs, _UNPADDED, stream)
         workspace = self._workspace
         if self._renews_contexts and self.plan.is_due_for_renewal(profile):
             with cuda.beside_captures():
@@ -178,6 +210,11 @@ class PythonExecutor:
             name: staging.address + offsets[name] if name in offsets else tensor.data_ptr()
             for name, tensor in bindings.items()
         }
+
+        def staged(specs: Sequence[Any]) -> dict[int, torch.Tensor]:
+            named = ((i, spec.name) for i, spec in enumerate(specs) if spec.name in offsets)
+            return {i: staging.view(offsets[name], bindings[name]) for i, name in named}
+
         enqueue_stream = self._workspace.side_stream.handle
         context = self.plan.context(profile, self._workspace.side_stream)
         return _Replay(
@@ -187,29 +224,35 @@ class PythonExecutor:
             ),
             context.lease,
             (scratch, staging),
-            [
-                (i, addresses[spec.name], inputs[i].nbytes)
-                for i, spec in enumerate(self._spec.table.inputs)
-                if spec.name in offsets
-            ],
-            [
-                (output.shape, addresses[spec.name], output.nbytes * (spec.name in offsets))
-                for spec, output in zip(self._spec.outputs, outputs, strict=True)
-            ],
+            staged(self._spec.table.inputs),
+            staged(self._spec.outputs),
         )
 
-    def _replay(self, replay: _Replay, inputs: list[Any], stream: int) -> list[torch.Tensor]:
-        for index, address, size in replay.inputs:
-            cuda.copy(address, inputs[index].data_ptr(), size, stream)
+    def _replay(
+        self, replay: _Replay, inputs: Sequence[Any], padding: EnginePadding, stream: int
+    ) -> list[torch.Tensor]:
+        values = {index: value for index, _, value in padding.grown}
+        for index, staged in replay.inputs.items():
+            given = inputs[index]
+            if index in values:
+                staged.fill_(values[index])
+                staged.as_strided(given.shape, staged.stride()).copy_(given.detach())
+            else:
+                cuda.copy(staged.data_ptr(), given.data_ptr(), staged.nbytes, stream)
         replay.graph.launch(stream)
         self.replays += 1
         # All that follows overlaps with the GPU's work.
-        outputs = self._allocate(inputs, [shape for shape, _, _ in replay.outputs])
-        for output, (_, address, size) in zip(outputs, replay.outputs, strict=True):
-            cuda.copy(output.data_ptr(), address, size, stream)
+        kept = dict(replay.outputs)
+        for index, axis, size in padding.cuts:
+            kept[index] = kept[index].narrow(axis, 0, size)
         for block in replay.blocks:
             block.use_on(stream)
-        return outputs
+        return [
+            kept[index].clone(memory_format=torch.contiguous_format)
+            if spec.updates is None
+            else inputs[spec.updates]
+            for index, spec in enumerate(self._spec.outputs)
+        ]
 
     def _allocate(self, inputs: list[Any], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
         return [

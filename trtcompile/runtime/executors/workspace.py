@@ -15,10 +15,15 @@ class Block:
     """Device memory that torch reuses only after every stream that used it has moved on."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._memory = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=device)
+        with torch.inference_mode(False):  # or no view could be written outside that mode
+            self._memory = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=device)
         self._streams: set[int] = set()
         self.address = self._memory.data_ptr()
         self.size = self._memory.numel()
+
+    def view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return self._memory[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
     def use_on(self, stream: int) -> None:
         if stream not in self._streams:
