@@ -108,6 +108,18 @@ def test_split_k_with_one_copy_of_the_weights(dtype, weight_dtype):
     assert len(fast.engines[0].plan) < 1.5 * layer.weight.numel() * (weight_dtype or dtype).itemsize
 
 
+def test_padded_rows_with_one_copy_of_the_weights():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+            return nn.functional.scaled_dot_product_attention(*heads.unbind())
+
+    layer, shapes = Attention(1536, 3 * 1536).half(), [(1, 130, 1536), ((2, 2, 3), 130, 1536)]
+    call = (torch.randn(1, 130, 1536).half(),)
+    fast = check(layer, call, inputs=[ranged(*shapes, dtype=torch.half)])
+    assert len(fast.engines[0].plan) < 1.5 * layer.weight.nbytes
+
+
 @pytest.mark.parametrize("rows", [8, (2, 8, 16)], ids=["fixed", "varying"])
 def test_a_scaled_einsum(rows):
     def scores(q, k):

@@ -35,7 +35,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     def several_rows(rows: Tensor) -> Tensor:
         return parts.total(parts.split(rows).matmul(weight, transpose=True)).to(x.dtype)
 
-    tiled = functools.partial(in_whole_tiles, several_rows)
+    tiled = functools.partial(in_whole_tiles, several_rows, out.is_viewed)
     result = by_row_count("linear.one_row", x, one_row, tiled, pays=x.dtype in HALF_TYPES)
     return biased(result, bias, out)
 

@@ -26,6 +26,8 @@ class Result:
     net: Network
     dtype: torch.dtype
     shape: tuple[Dim, ...]
+    #: Whether a view reads it, as where a projection is taken apart into heads.
+    is_viewed: bool = False
 
     @property
     def precise_dtype(self) -> torch.dtype:

@@ -32,7 +32,7 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
     return concat(parts, 0).reshape((rows, *parts[0].shape[1:]))
 
 
-def in_whole_tiles(product: Form, x: Tensor) -> Tensor:
+def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:
     """Pads the rows of the smallest profile, if it fixes them and no other profile reaches them."""
     rows = x.shape[0]
     first, *others = sorted(set(_ranges(rows))) or [Range(0, 0, 0)]
@@ -41,7 +41,9 @@ def in_whole_tiles(product: Form, x: Tensor) -> Tensor:
     if not (is_apart and spare and _TILE < count < _MAX_PADDED_ROWS):
         return product(x)
     pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_RAGGED_ROWS)
-    if not x.net.takes("linear.rows", "padded", by_default=pays):
+    # The builder lays weights out to suit the views of a product, but not those of a padded one.
+    # With both kinds of profile, the plan would hold them twice.
+    if not x.net.takes("linear.rows", "padded", by_default=pays and not (others and is_viewed)):
         return product(x)
     added = spare * larger(count + 1 - rows, 0)  # in every other profile, none
     zeros = x.net.tensor(0, x.dtype).expand((added, x.shape[1]))

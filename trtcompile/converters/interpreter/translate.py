@@ -104,7 +104,8 @@ def _convert(net: Network, node: fx.Node, values: Values, expansions: Expansions
     if kinds.is_core(node):
         args, dtype = widen(op, args), widened(dtype)
     if "out" in inspect.signature(function).parameters:
-        kwargs["out"] = Result(net, dtype, _shape(net, fake))
+        is_viewed = any(getattr(user.target, "is_view", False) for user in node.users)
+        kwargs["out"] = Result(net, dtype, _shape(net, fake), is_viewed)
     return _conform(net, node, function(*args, **kwargs))
 
 
