@@ -1,7 +1,6 @@
 """Counts what becomes of the fuzzer's random models, with checking and without."""
 
 import argparse
-import functools
 import json
 import subprocess
 import sys
@@ -25,23 +24,27 @@ COLUMNS = {
 }
 
 
-def measure(flags: list[str]) -> None:
-    """The fuzzer stops a little before the run does, so that it can write its counts."""
-    path = Path(tempfile.mkdtemp(), "counts.json")
-    settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "json": path}
-    line = [f"--{name}={x}" for name, x in (settings | {"seconds": seconds_left() - 10}).items()]
-    subprocess.run(
-        [sys.executable, "-m", "tests.fuzz", *line, *flags], cwd=Path(__file__).parents[1]
-    )
-    found = json.loads(path.read_text())
-    amiss = {x["seed"]: x["verdict"] for x in found["outcomes"] if x["verdict"] != "right"}
-    note(**found["counts"], first_seed=FIRST_SEED, amiss=amiss)
+def measure() -> None:
+    """The second mode takes the first one's plans and kernels from the cache, but no repairs."""
+    folder = Path(tempfile.mkdtemp())
+    for mode, (_, flags) in MODES.items():
+        path = folder / f"{mode}.json"
+        settings: dict[str, object]
+        settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 300}
+        # The fuzzer stops a little before the run does, so that it can write its counts.
+        settings |= {"seconds": seconds_left() - 5, "cache": folder / "cache", "json": path}
+        line = [sys.executable, "-m", "tests.fuzz", *(f"--{k}={x}" for k, x in settings.items())]
+        subprocess.run([*line, *flags], cwd=Path(__file__).parents[1])
+        found = json.loads(path.read_text())
+        amiss = {x["seed"]: x["verdict"] for x in found["outcomes"] if x["verdict"] != "right"}
+        note(**{mode: found["counts"] | {"amiss": amiss}}, first_seed=FIRST_SEED)
 
 
 def tasks(options: argparse.Namespace) -> dict[str, Task]:
-    return {x: Task(functools.partial(measure, flags), CORES) for x, (_, flags) in MODES.items()}
+    return {"both": Task(measure, CORES)}
 
 
 def table(rows: Rows) -> str:
-    body = ([label, *(rows[x][name] for name in COLUMNS)] for x, (label, _) in MODES.items())
+    found = ((label, rows["both"].get(mode)) for mode, (label, _) in MODES.items())
+    body = ([label, *(counts[name] for name in COLUMNS)] for label, counts in found if counts)
     return grid(["", *COLUMNS.values()], body)

@@ -24,6 +24,7 @@ def parse():
     add("--models", type=int, default=20, metavar="N", help="how many seeds to run")
     add("--jobs", type=int, default=1, metavar="J", help="how many processes to run them in")
     add("--no-verify", action="store_true", help="compile with verify=False")
+    add("--cache", type=Path, metavar="FOLDER", help="keep plans and kernels here for a later run")
     add("--seconds", type=float, default=math.inf, metavar="LIMIT", help="stop after this long")
     add("--patience", type=float, default=90, help="the seconds after which a model has hung")
     add("--json", type=Path, metavar="FILE", help="write the counts and every outcome")
@@ -57,6 +58,8 @@ def count(outcomes, models):
 def main():
     args, start, outcomes = parse(), time.monotonic(), []
     options = {"verify": False} if args.no_verify else {}
+    if args.cache:
+        options |= {"cache": True, "cache_dir": args.cache}
     run = functools.partial(run_seed, small=args.small, keep=args.blocks, **options)
     if args.show is not None:
         print(generate(args.show, args.small, args.blocks))

@@ -74,8 +74,9 @@ def type_of(kind):
 def test_torchao_weights_are_refitted(ao, stored, kind):
     model, other = (quantized(ao, Gated(), kind) for _ in range(2))
     fast = compile_model(model, [x := torch.randn(3, 128)], refittable=True)
-    # Bytes reach the builder as floats. On a GPU, test_refit.py sees that the plan has bytes again.
+    # Bytes reach the builder as floats. On a GPU, test_refit.py sees what the plan makes of them.
     assert stored()[0] == {torch.int4 if "int4" in kind else torch.float16}
+    assert bool(fast.report.in_floats) == (kind == "int8")
     fast.refit(other)
     assert_matches(fast, other, (x,))
     with pytest.raises(TrtCompileError, match=r"no weight 'gate.weight'"):

@@ -374,10 +374,12 @@ def test_a_library_that_cannot_build_for_refit_is_named_with_the_remedy():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=str)
-def test_a_refittable_plan_keeps_its_weights_in_bytes(dtype):
-    model, x = nn.Linear(2048, 2048).half(), torch.randn(4, 2048).half()
+def test_a_refittable_plan_keeps_its_weights_in_bytes_or_says_so(dtype):
+    model, x = nn.Linear(4096, 4096).half(), torch.randn(4, 4096).half()
     fast = compile_model(model, [x], refittable=True, weight_dtype=dtype)
-    assert len(fast.engines[0].plan) < 1.15 * model.weight.numel()
+    is_widened = "stores its int8 weight in float16" in str(fast.report)
+    assert is_widened == (dtype == torch.int8)
+    assert 1 <= len(fast.engines[0].plan) / model.weight.numel() / (1 + is_widened) < 1.15
 
 
 @pytest.mark.gpu

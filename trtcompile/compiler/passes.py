@@ -24,7 +24,7 @@ from trtcompile.lowering.projections import join_projections
 from trtcompile.lowering.quantization.checkpoints import keep_quantized
 from trtcompile.lowering.quantization.rounding import quantize_inputs, quantize_weights
 from trtcompile.lowering.quantization.sharing import join_low_bit_projections, share_matrices
-from trtcompile.lowering.quantization.sites import stored_types
+from trtcompile.lowering.quantization.sites import note_refittable_int8, stored_types
 from trtcompile.lowering.rewrites import rewrite
 from trtcompile.lowering.sizes import inline_sizes
 from trtcompile.network.network import Network
@@ -46,6 +46,8 @@ def lower(job: Job, choices: Choices) -> fx.Graph:
     if options.activation_dtype:
         quantize_inputs(graph, options)
     target.check_types(stored_types(graph), job.device, "The model has weights in")
+    if options.refittable and target.has(Quirk.REFITTABLE_BYTES):
+        note_refittable_int8(graph)
     share_matrices(graph)
     if choices.takes("projections", "joined", target.has(Quirk.WEIGHTS_PER_PROFILE)):
         float32_bias = choices.takes("linear.bias", "float32", target.has(Quirk.UNFUSED_HALF_BIAS))

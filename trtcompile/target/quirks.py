@@ -202,7 +202,7 @@ class Quirk(enum.Enum):
     REFITTABLE_BYTES = Record(
         "limit",
         "Cannot build a refittable engine with int8 or fp8 constants",
-        "Passes them as float16, and has the builder quantize them again",
+        "Passes them as float16, which the builder turns back into fp8, but not into int8",
     )
     SCALAR_LOGIC = Record(
         "limit",

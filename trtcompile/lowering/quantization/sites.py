@@ -100,6 +100,13 @@ def note_in_floats(node: fx.Node, reason: str) -> None:
     _in_floats[node.graph.output_node()] = (*in_floats(node.graph), note)
 
 
+def note_refittable_int8(graph: fx.Graph) -> None:
+    for node in facts.calls(graph):
+        is_low_bit = node.target in (low_bit_linear, low_bit_embedding)
+        if is_low_bit and matrix_of(node).dtype == torch.int8:
+            note_in_floats(node, "a refittable plan stores its int8 weight in float16")
+
+
 def in_floats(graph: fx.Graph) -> tuple[Fallback, ...]:
     return _in_floats(graph.output_node()) or ()
 
