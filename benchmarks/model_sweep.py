@@ -62,7 +62,9 @@ def widened(call: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def calibrate(model: nn.Module, inputs: Inputs) -> None:
-    """With the initial statistics of batch norm, activations vanish or overflow in float16."""
+    """A head of zeros hides every error, and fresh batch norms let activations overflow."""
+    for weight in (x for x in model.parameters() if x.ndim > 1 and not x.any()):
+        nn.init.normal_(weight, std=0.02)
     if "x" in inputs:
         torch.optim.swa_utils.update_bn([example(inputs, 1, 2)["x"].float()], model)
 

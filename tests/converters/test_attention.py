@@ -108,3 +108,14 @@ def test_a_causal_mask_is_not_stored_in_the_plan():
     x = torch.randn(1, 1, 2048, 16).half()
     fast = check(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (x,))
     assert len(fast.engines[0].plan) < 2048 * 2048 // 4
+
+
+@pytest.mark.parametrize("queries", [[1], [1, (1, 30, 30)], [1, (2, 8, 30)]], ids=str)
+def test_a_batch_of_single_causal_queries(queries):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    call = tuple(torch.randn(4, 1, n, 64).half() for n in (1, 16, 16))
+    each = (queries, *[[16] * len(queries)] * 2)
+    inputs = [ranged(*((4, 1, n, 64) for n in sizes), dtype=torch.half) for sizes in each]
+    check(attend, call, inputs=inputs)

@@ -7,6 +7,8 @@ import transformers
 from harness import assert_close, check, compile_model, on_device, ranged
 from torch import nn
 
+from trtcompile.compiler.engines import Draft
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_every_combination_of_ranks(dtype):
@@ -121,11 +123,26 @@ def test_padded_rows_with_one_copy_of_the_weights():
 
 
 @pytest.mark.parametrize("rows", [8, (2, 8, 16)], ids=["fixed", "varying"])
-def test_a_scaled_einsum(rows):
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 0.204), (torch.half, 0.125)], ids=str)
+def test_a_scaled_einsum(rows, dtype, scale):
     def scores(q, k):
-        return torch.einsum("btc,bsc->bts", q, k) * 0.204
+        return torch.einsum("btc,bsc->bts", q, k) * scale
 
-    check(scores, tuple(torch.randn(2, 2, 8, 24)), inputs=[ranged((2, rows, 24))] * 2)
+    call = tuple(torch.randn(2, 2, 8, 24, dtype=dtype))
+    check(scores, call, inputs=[ranged((2, rows, 24), dtype=dtype)] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_batch_of_vectors_that_is_scaled(dtype):
+    calls = [tuple(torch.randn(8, n, 96, dtype=dtype) for n in (rows, 96)) for rows in (1, 5)]
+    inputs = [ranged((8, rows, 96), dtype=dtype) for rows in ((1, 30, 64), 96)]
+    check(lambda a, b: a @ b * 0.102, *calls, inputs=inputs)
+
+
+@pytest.mark.parametrize(("rows", "features", "width"), [(500, 67, 67), (16, 14, 63)])
+def test_a_layer_norm_after_an_odd_width(rows, features, width):
+    model = nn.Sequential(nn.Linear(features, width), nn.LayerNorm(width)).half()
+    check(model, (torch.randn(rows, features).half(),))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -145,6 +162,16 @@ def test_a_scaled_product_that_is_widened(dtype):
     fast = compile_model(lambda a, b: (a @ b * 0.0884).float(), [a, b])
     a, b = on_device((a, b))
     assert_close(fast(a, b).to(dtype), a @ b * 0.0884)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.SiLU])
+def test_a_long_product_of_varying_rows_stays_whole_after_an_activation(monkeypatch, activation):
+    taken, build = [], Draft.build
+    monkeypatch.setattr(Draft, "build", lambda x: taken.extend(x.net.decisions.items()) or build(x))
+    model = nn.Sequential(nn.Linear(8, 2048), activation(), nn.Linear(2048, 8)).half()
+    rows = ranged(((2, 4, 8), 8), dtype=torch.half)
+    check(model, (torch.randn(3, 8).half(),), inputs=[rows])
+    assert [form for (decision, _), form in taken if decision == "linear.split_k"] == ["whole"]
 
 
 def test_the_long_product_of_xglm():

@@ -83,6 +83,17 @@ def test_a_fault_at_one_size_is_found(wrong_sine, rows):
     repaired(lambda x: x.sin().exp(), ROWS, (torch.randn(rows, 8),), fallbacks=1)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_fault_where_only_one_axis_is_1_is_found(wrong_sine, axis):
+    def error(x):
+        one, other = (x.net.tensor(x.shape[i], torch.int64) for i in (axis, 1 - axis))
+        return ((one == 1) & (other > 1)).to(x.dtype)
+
+    wrong_sine(error)
+    call = (torch.randn(1, 3, 8).transpose(0, axis).contiguous(),)
+    repaired(lambda x: x.sin().exp(), [ranged(((1, 4, 4), (1, 9, 12), 8))], call, fallbacks=1)
+
+
 def test_another_form_keeps_the_model_in_one_engine(monkeypatch):
     as_reduction = linear.as_reduction
     monkeypatch.setattr(linear, "as_reduction", lambda a, b: as_reduction(a, b) * 1.5)

@@ -19,6 +19,7 @@ from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align, where
 from trtcompile.network.workarounds import accumulation, large_batches, odd_heads
 from trtcompile.network.workarounds.outputs import ready_for_output
 from trtcompile.network.workarounds.races import RaceGuard, unfused
+from trtcompile.network.workarounds.thin_batches import ThinBatchGuard
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols, operation
 from trtcompile.profiles.table import InputSpec, ProfileTable
@@ -64,7 +65,12 @@ class Network:
         #: The form that was taken, by decision and site, wherever another was possible.
         self.decisions: dict[tuple[str, Site | None], str] = {}
         self._origin = Origin()
-        self._races = RaceGuard() if target.has(Quirk.FUSED_OPERAND_RACE) else None
+        self._thin_batches = ThinBatchGuard()
+        guards: dict[Quirk, RaceGuard | ThinBatchGuard] = {
+            Quirk.THIN_BATCHED_MATMUL: self._thin_batches,
+            Quirk.FUSED_OPERAND_RACE: RaceGuard(),
+        }
+        self._guards = [guard for quirk, guard in guards.items() if target.has(quirk)]
         self._axes: dict[sympy.Expr, tuple[Tensor, int]] = {}  # where a size can be read off
         self._sizes: dict[Any, Tensor] = {}
 
@@ -124,7 +130,9 @@ class Network:
         # The fused kernel for half-precision attention takes a batch of any size.
         is_fused = in_attention and a.dtype in HALF_TYPES and not odd_heads.is_odd(b, b.shape[-1])
         a, b = align(a if transpose else odd_heads.separated(a, b), b)
-        return large_batches.chunked(product, a, b, pays=not is_fused)
+        result = large_batches.chunked(product, a, b, pays=not is_fused)
+        self._thin_batches.note_product(a, b, result, is_fused)
+        return result
 
     def cast_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """To or from fp8, which only a quantize layer may write and a dequantize layer read."""
@@ -253,13 +261,13 @@ class Network:
         **attributes: Any,
     ) -> list[Any]:
         inputs = inputs or {}
-        if self._races:
-            args = self._races.separate(kind, args)
+        for guard in self._guards:
+            args = guard.separate(kind, args)
         scope = self._origin.scope
         metadata = self._origin.metadata[:1000]  # TensorRT rejects more than 4,095 bytes
         outputs = self.recorder.layer(kind, args, inputs, attributes, scope, metadata, loop)
-        if self._races and outputs:
-            self._races.record(kind, [*args, *inputs.values()], outputs[0].name)
+        for guard in self._guards if outputs else ():
+            guard.record(kind, [*args, *inputs.values()], outputs[0].name)
         return outputs
 
     def _measure(self, tensor: Tensor, axis: int) -> Dim:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,19 @@ class Recorder:
                 return
             yield layer.kind, [self.definition.tensors[name] for name in varying]
             name = varying[0]
+
+    def sources(self, x: Tensor, through: Collection[str]) -> list[str]:
+        """The kind of layer behind each variable that `x` comes from through these kinds."""
+        found, pending, seen = [], [x.trt.name], set()
+        while pending:
+            if (name := pending.pop()) in seen or self._is_constant(name):
+                continue
+            seen.add(name)
+            if (layer := self._producers.get(name)) and layer.kind in through:
+                pending += [arg.name for arg in layer.args if isinstance(arg, TensorName)]
+            else:
+                found.append(layer.kind if layer else "input")
+        return found
 
     def _is_constant(self, name: str) -> bool:
         return name in self._producers and self._producers[name].kind == "constant"

@@ -5,6 +5,7 @@ from typing import Any
 import sympy
 
 from trtcompile.errors import Unsupported
+from trtcompile.profiles.input import Range
 from trtcompile.profiles.symbols import Symbols
 from trtcompile.torch_internals import FloorDiv, Max, Min, PythonMod
 
@@ -106,13 +107,17 @@ def always_at_most(a: Dim, b: Dim) -> bool:
         return False
 
 
+def ranges(size: Dim) -> list[Range]:
+    """In each profile. None for a size of which only TensorRT knows the formula."""
+    if isinstance(size, int):
+        return [Range(size, size, size)]
+    is_known = size.expr.free_symbols <= size.symbols.ranges.keys()
+    return list(size.symbols.range(size.expr)) if is_known else []
+
+
 def splits_at_one(size: Dim) -> bool:
     """Whether some profile fixes the size at 1, and in every other profile it is above 1."""
-    if isinstance(size, int):
-        return size == 1
-    if not size.expr.free_symbols <= size.symbols.ranges.keys():
-        return False
-    return {(r.min, r.max) for r in size.symbols.range(size.expr) if r.min <= 1} == {(1, 1)}
+    return {(r.min, r.max) for r in ranges(size) if r.min <= 1} == {(1, 1)}
 
 
 def smaller(a: Dim, b: Dim) -> Dim:

@@ -235,10 +235,15 @@ class Tensor:
             return self.net.constant(self.value.permute(order))
         shape = [self.shape[axis] for axis in order]
         moved = [axis for axis in order if self.shape[axis] != 1]
-        is_reshape = moved == sorted(moved) and self.dtype == torch.float32
-        if is_reshape and self.net.target.has(Quirk.UNIT_AXIS_TRANSPOSE):
+        is_reshape = moved == sorted(moved) and self.net.target.has(Quirk.UNIT_AXIS_TRANSPOSE)
+        if is_reshape and (self.dtype == torch.float32 or self._is_batched_product()):
             return self.reshape(shape)
         return self.net.layer("shuffle", self, first_transpose=order, shape=shape)
+
+    def _is_batched_product(self) -> bool:
+        makers = (x for x in self.net.recorder.ancestors(self) if x[0] not in ("shuffle", "cast"))
+        kind, operands = next(makers, ("", []))
+        return kind == "matrix_multiply" and len(operands[0].shape) > 2
 
     def transpose(self, first: int, second: int) -> Tensor:
         a, b = self.axis(first), self.axis(second)

@@ -116,8 +116,8 @@ class Quirk(enum.Enum):
     )
     UNIT_AXIS_TRANSPOSE = Record(
         "bug",
-        "Crashes in the builder if a transpose of an axis of size 1 lies between a float32 matmul "
-        "and a pointwise op, as `einsum` leaves it",
+        "Crashes in the builder if a transpose of an axis of size 1 lies between a matmul and a "
+        "pointwise op, as `einsum` leaves it",
         "Reshapes where a transpose would move only axes of size 1",
         reproducer="converters/test_linear.py::test_a_scaled_einsum",
     )
@@ -144,6 +144,19 @@ class Quirk(enum.Enum):
         "Sums a softmax of one element over the axis that the next op broadcasts it along",
         "Computes `x - x + 1` instead",
         reproducer="converters/test_attention.py::test_one_query_and_one_key",
+    )
+    THIN_BATCHED_MATMUL = Record(
+        "bug",
+        "Reads past a shared operand that it fuses into a batched matmul whose results are vectors",
+        "Puts a fusion barrier before the broadcast, if the results can be vectors",
+        reproducer="converters/test_linear.py::test_a_batch_of_vectors_that_is_scaled",
+    )
+    ODD_WIDTH_BIAS = Record(
+        "bug",
+        "Miscompiles a layer norm after a half-precision matmul with a float32 bias, if the width "
+        "is no multiple of 8",
+        "Adds such a bias in half precision",
+        reproducer="converters/test_linear.py::test_a_layer_norm_after_an_odd_width",
     )
     SQUARED_MATRIX = Record(
         "bug",

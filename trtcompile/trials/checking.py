@@ -17,10 +17,18 @@ from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, i
 from trtcompile.runtime.kernels import KernelFarm
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.jitter import can_tip
-from trtcompile.trials.probes import BETWEEN, BUCKET, Probe, probes, ways_to_fill, with_baseline
+from trtcompile.trials.probes import (
+    BETWEEN,
+    BUCKET,
+    EDGES,
+    Probe,
+    probes,
+    ways_to_fill,
+    with_baseline,
+)
 
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
-_LIVE, _SAVED = ("opt", "min", BETWEEN, "max"), ("opt", BETWEEN)
+_LIVE, _SAVED = ("opt", "min", BETWEEN, "max", EDGES), ("opt", BETWEEN)
 _MIN, _MAX = "the min of", "the max of"
 
 
@@ -52,7 +60,9 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
     smallest = [probe for probe in planned if probe.where == _MIN]
     others = [probe for probe in planned if probe.where != _MIN]
     with_minimum = {probe.call.profile for probe in smallest}
-    calls = [*smallest, *others, *smallest] if planned[1:] else planned
+    # The smallest calls have so few values that one draw of them can hide a fault.
+    redrawn = [dataclasses.replace(probe, seed=1000 * (i + 1)) for i, probe in enumerate(smallest)]
+    calls = [*redrawn, *others, *smallest] if planned[1:] else planned
     fixed = [engine.spec.if_fixed(probe.call.profile, probe.call.shapes) for probe in calls]
 
     def cases(order: Iterable[int]) -> Iterator[tuple[Probe, Baseline]]:

@@ -29,6 +29,8 @@ from trtcompile.trials.jitter import Jitter, is_float
 log = logging.getLogger(__name__)
 
 BETWEEN, BUCKET = "a size within", "a bucket of"
+#: Stands for the sizes at which some axes are 1 and others are not, where kernels differ most.
+EDGES = "edges"
 #: The largest tensor that a probe may make: on a GPU for its memory, and on a CPU for its time.
 _MAX_BYTES = {"cuda": 1 << 30, "cpu": 4 << 20}
 _NOISE, _POSITIVE = Fill("uniform", -1.75, 1.75), Fill("uniform", 0.125, 1)
@@ -46,6 +48,8 @@ class Probe:
     where: str
     point: Point
     call: Call
+    #: Any but 0 gives other values than `call` itself does.
+    seed: int = 0
 
     def __str__(self) -> str:
         given = zip(self.stage.inputs, self.call.shapes, strict=False)
@@ -59,7 +63,7 @@ class Probe:
         each = zip(self.stage.inputs, self.call.fills, self.call.shapes, strict=False)
         given = {
             node: fill.make(node.meta["val"].dtype, shape, seed, self.job.device)
-            for seed, (node, fill, shape) in enumerate(each)
+            for seed, (node, fill, shape) in enumerate(each, self.seed)
         }
         needed = self.stage.upstream(part.inputs)
         return [x.contiguous() for x in self._run(needed, given, part.inputs)]
@@ -163,12 +167,7 @@ def _points(
         if not is_too_large(point):
             seen.append(point)
             yield BUCKET, point
-    for which in wanted:
-        where = BETWEEN if which == BETWEEN else f"the {which} of"
-        if which == BETWEEN:
-            point = {symbol: _between(ranges[profile]) for symbol, ranges in symbols.ranges.items()}
-        else:
-            point = symbols.corner(profile, which)
+    for where, point in (place for which in wanted for place in _places(job, profile, which)):
         while is_too_large(point):
             where, point = BETWEEN, {s: (size + lowest[s]) // 2 for s, size in point.items()}
         # A condition may ask for a multiple of something, so look a little further down.
@@ -180,6 +179,20 @@ def _points(
 
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64)
+
+
+def _places(job: Job, profile: int, which: str) -> Iterator[tuple[str, Point]]:
+    ranges = {symbol: each[profile] for symbol, each in job.symbols.ranges.items()}
+    if which == BETWEEN:
+        yield BETWEEN, {symbol: _between(sizes) for symbol, sizes in ranges.items()}
+    elif which != EDGES:
+        yield f"the {which} of", job.symbols.corner(profile, which)
+    elif not job.ladders[profile]:
+        varying = [symbol for symbol, sizes in ranges.items() if sizes.min < sizes.max]
+        usual = {symbol: max(sizes.opt, min(2, sizes.max)) for symbol, sizes in ranges.items()}
+        for group in (varying[:1], varying[1:]):
+            if varying[1:] and (ones := {symbol: 1 for symbol in group if ranges[symbol].min <= 1}):
+                yield BETWEEN, usual | ones
 
 
 def _between(sizes: Range) -> int:

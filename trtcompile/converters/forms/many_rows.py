@@ -1,7 +1,7 @@
 """Gives some profiles another form of a matmul than the rest, by their numbers of rows."""
 
 from trtcompile.converters.forms.few_rows import Form
-from trtcompile.network.size import Dim, larger, smaller
+from trtcompile.network.size import larger, ranges, smaller
 from trtcompile.network.tensor import HALF_TYPES, Tensor, concat
 from trtcompile.profiles.input import Range
 from trtcompile.target.quirks import Quirk
@@ -19,13 +19,13 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
     profile. Profiles whose ranges overlap cannot be told apart, and so take the same branch.
     """
     rows = x.shape[0]
-    ranges = [r for r in _ranges(rows) if r.max]
-    gaps = sorted(r.max for r in ranges if not any(s.min <= r.max < s.max for s in ranges))
+    spans = [r for r in ranges(rows) if r.max]
+    gaps = sorted(r.max for r in spans if not any(s.min <= r.max < s.max for s in spans))
     limit = max((n for n in gaps[:-1] if n < _MANY_ROWS), default=0)
-    pays = pays and bool(ranges) and all(r.opt >= _MANY_ROWS for r in ranges if r.max > limit)
+    pays = pays and bool(spans) and all(r.opt >= _MANY_ROWS for r in spans if r.max > limit)
     if not x.net.takes(decision, form, by_default=pays):
         return few(x)
-    if all(r.max > limit for r in ranges):
+    if all(r.max > limit for r in spans):
         return many(x)
     count = rows * smaller(larger(limit + 1 - rows, 0), 1)  # all up to the limit, else none
     parts = [few(x.narrow(0, 0, count)), many(x.narrow(0, 0, rows - count))]
@@ -35,7 +35,7 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
 def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:
     """Pads the rows of the smallest profile, if it fixes them and no other profile reaches them."""
     rows = x.shape[0]
-    first, *others = sorted(set(_ranges(rows))) or [Range(0, 0, 0)]
+    first, *others = sorted(set(ranges(rows))) or [Range(0, 0, 0)]
     count, spare = first.max, -first.max % _TILE
     is_apart = first.min == count and all(count < r.min for r in others)
     if not (is_apart and spare and _TILE < count < _MAX_PADDED_ROWS):
@@ -48,10 +48,3 @@ def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:
     added = spare * larger(count + 1 - rows, 0)  # in every other profile, none
     zeros = x.net.tensor(0, x.dtype).expand((added, x.shape[1]))
     return product(concat([x, zeros], 0)).narrow(0, 0, rows)
-
-
-def _ranges(size: Dim) -> list[Range]:
-    if isinstance(size, int):
-        return [Range(size, size, size)]
-    is_known = size.expr.free_symbols <= size.symbols.ranges.keys()
-    return list(size.symbols.range(size.expr)) if is_known else []

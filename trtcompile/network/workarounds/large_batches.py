@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from trtcompile.errors import Unsupported
-from trtcompile.network.size import Size, ceil_div
+from trtcompile.network.size import ceil_div, ranges
 from trtcompile.network.tensor import Tensor, broadcast, concat
 from trtcompile.target.quirks import Quirk
 
@@ -17,10 +17,8 @@ def chunked(
 ) -> Tensor:
     """`product(a, b)`, for operands of equal rank."""
     net, batch = a.net, broadcast(a.shape[:-2], b.shape[:-2])
-    count = largest = math.prod(batch)
-    if isinstance(count, Size):
-        is_known = count.expr.free_symbols <= net.symbols.ranges.keys()
-        largest = max(sizes.max for sizes in net.symbols.range(count.expr)) if is_known else 0
+    count = math.prod(batch)
+    largest = max((sizes.max for sizes in ranges(count)), default=0)
     chunks = int(ceil_div(largest, _MAX_MATRICES))
     pays = pays and net.target.has(Quirk.LARGE_BATCHED_MATMUL)
     if chunks <= 1 or not net.takes("matmul.batch", "chunks", by_default=pays):

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from trtcompile.network.size import splits_at_one
 from trtcompile.network.tensor import Tensor, iota
 from trtcompile.torch_internals import pytree
 
@@ -76,7 +77,7 @@ def unfused(x: Tensor) -> Tensor:
     def merit(axis: int) -> tuple[bool, ...]:
         """The builder sees through a gather of one element. Whole rows are the fastest to copy."""
         size = x.shape[axis]
-        return size != 1, isinstance(size, int), axis == x.ndim - 2
+        return not splits_at_one(size), isinstance(size, int), axis == x.ndim - 2
 
     if not x.ndim:
         return x
