@@ -110,7 +110,7 @@ def test_a_causal_mask_is_not_stored_in_the_plan():
     assert len(fast.engines[0].plan) < 2048 * 2048 // 4
 
 
-@pytest.mark.parametrize("queries", [[1], [1, (1, 30, 30)], [1, (2, 8, 30)]], ids=str)
+@pytest.mark.parametrize("queries", [[1], [(1, 1, 30)], [1, (1, 30, 30)], [1, (2, 8, 30)]], ids=str)
 def test_a_batch_of_single_causal_queries(queries):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)

@@ -65,8 +65,8 @@ CASES = {
         {},
     ),
     "convolution.one_pixel": (
-        lambda: nn.Conv2d(12, 6, 1),
-        [(1, 12, 1, 1), ((2, 3, 4), 12, 1, 1)],
+        lambda: nn.Sequential(nn.Conv2d(12, 6, (3, 2)), nn.Conv2d(6, 8, 1)),
+        [(1, 12, 3, 2), ((2, 3, 4), 12, 3, 2)],
         {},
     ),
     "gelu": (lambda: nn.Sequential(nn.Linear(512, 16), nn.GELU()), ROWS, {}),

@@ -133,10 +133,15 @@ def test_a_scaled_einsum(rows, dtype, scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_a_batch_of_vectors_that_is_scaled(dtype):
+@pytest.mark.parametrize(
+    "then",
+    [lambda y: y * 0.102, lambda y: F.leaky_relu(y, 0.5), lambda y: F.gelu(y, approximate="tanh")],
+    ids=["scale", "leaky_relu", "gelu"],
+)
+def test_a_batch_of_vectors_that_is_scaled(dtype, then):
     calls = [tuple(torch.randn(8, n, 96, dtype=dtype) for n in (rows, 96)) for rows in (1, 5)]
     inputs = [ranged((8, rows, 96), dtype=dtype) for rows in ((1, 30, 64), 96)]
-    check(lambda a, b: a @ b * 0.102, *calls, inputs=inputs)
+    check(lambda a, b: then(a @ b), *calls, inputs=inputs)
 
 
 @pytest.mark.parametrize(("rows", "features", "width"), [(500, 67, 67), (16, 14, 63)])

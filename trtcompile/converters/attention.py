@@ -8,8 +8,9 @@ from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_co
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
 from trtcompile.network.network import Network
-from trtcompile.network.size import Dim
+from trtcompile.network.size import Dim, ranges
 from trtcompile.network.tensor import HALF_TYPES, Tensor, computed_iota, replace, where
+from trtcompile.network.workarounds.races import unfused
 from trtcompile.target.quirks import Quirk
 
 #: For a single query, the matmul with the values is split along the keys into this many parts.
@@ -65,6 +66,9 @@ def attention(
     def for_several(queries: Tensor) -> Tensor:
         """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
         scores = queries.matmul(keys, transpose=True, in_attention=True)
+        fixes_one = any(sizes.opt == 1 for sizes in ranges(queries.shape[-2]))
+        if is_causal and fixes_one and out.net.target.has(Quirk.ONE_CAUSAL_QUERY):
+            scores = unfused(scores)
         pays = out.dtype in HALF_TYPES and out.net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
         is_boolean = mask is not None and mask.dtype == torch.bool
         adds = is_boolean and out.net.takes("attention.mask", "added", by_default=pays)

@@ -1,6 +1,7 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -65,8 +66,10 @@ def conv(
         before, after = [total // 2 for total in reach], [(total + 1) // 2 for total in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, rank)
-    if _is_linear(x, weight, groups) and not any((*before, *after)):
-        return linear(x.reshape(x.shape[:-rank]), weight.reshape(weight.shape[:2]), bias, out=out)
+    if not any((*before, *after)) and _is_linear(x, weight, groups):
+        features = math.prod(weight.shape[1:])
+        rows = x.reshape((*x.shape[: -rank - 1], features))
+        return linear(rows, weight.reshape((weight.shape[0], features)), bias, out=out)
     if depthwise.is_taken(x, weight, groups):
         return depthwise.as_shifts(x, weight, bias, stride, dilation, before, after, out.shape)
     target, shape = x.net.target, out.shape
@@ -95,7 +98,8 @@ def conv(
 
 
 def _is_linear(x: Tensor, weight: Tensor, groups: int) -> bool:
-    if {*x.shape[2 - weight.ndim :], *weight.shape[2:], groups} != {1}:
+    """For a kernel that covers the whole image. Unlike a convolution, a matmul sums in float32."""
+    if groups != 1 or x.shape[2 - weight.ndim :] != weight.shape[2:]:
         return False
     pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_ONE_PIXEL_CONVOLUTION)
     return x.net.takes("convolution.one_pixel", "linear", by_default=pays)

@@ -131,7 +131,8 @@ class Network:
         is_fused = in_attention and a.dtype in HALF_TYPES and not odd_heads.is_odd(b, b.shape[-1])
         a, b = align(a if transpose else odd_heads.separated(a, b), b)
         result = large_batches.chunked(product, a, b, pays=not is_fused)
-        self._thin_batches.note_product(a, b, result, is_fused)
+        if not is_fused:
+            self._thin_batches.note_product(a, b, result)
         return result
 
     def cast_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -145,17 +145,24 @@ class Quirk(enum.Enum):
         "Computes `x - x + 1` instead",
         reproducer="converters/test_attention.py::test_one_query_and_one_key",
     )
+    ONE_CAUSAL_QUERY = Record(
+        "bug",
+        "Masks all but the first of a batch wrongly in causal attention, where a profile fixes one "
+        "query and a range holds it too",
+        "Puts a fusion barrier before the mask",
+        reproducer="converters/test_attention.py::test_a_batch_of_single_causal_queries",
+    )
     THIN_BATCHED_MATMUL = Record(
         "bug",
-        "Reads past a shared operand that it fuses into a batched matmul whose results are vectors",
-        "Puts a fusion barrier before the broadcast, if the results can be vectors",
+        "Reads past a number that it fuses into a batched matmul whose varying rows are one",
+        "Puts a fusion barrier before a broadcast, or an activation with constants, that follows",
         reproducer="converters/test_linear.py::test_a_batch_of_vectors_that_is_scaled",
     )
     ODD_WIDTH_BIAS = Record(
         "bug",
         "Miscompiles a layer norm after a half-precision matmul with a float32 bias, if the width "
-        "is no multiple of 8",
-        "Adds such a bias in half precision",
+        "is odd",
+        "Adds the bias in half precision, unless the width is a multiple of 8",
         reproducer="converters/test_linear.py::test_a_layer_norm_after_an_odd_width",
     )
     SQUARED_MATRIX = Record(
@@ -305,7 +312,7 @@ class Quirk(enum.Enum):
     )
     SLOW_ONE_PIXEL_CONVOLUTION = _speed(
         "Takes several times as long to convolve one pixel as to multiply one row",
-        "Emits a linear layer",
+        "Emits a linear layer for a kernel that covers the whole image",
     )
     SLOW_RAGGED_ROWS = _speed(
         "Gives a matmul of a few hundred rows an older GPU's kernel, unless they fill its tiles",

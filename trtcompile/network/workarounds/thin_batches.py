@@ -1,8 +1,8 @@
-"""Keeps TensorRT from fusing a broadcast into a batched matmul whose results are vectors.
+"""Keeps TensorRT from fusing a constant into a batched matmul whose results have one row.
 
-TensorRT-RTX 1.6 fuses pointwise ops into the matmul before them. If each result has one row or one
-column, it steps through an operand that all of them share as if each had its own. So in
-`(q @ k) * scale`, every result but the first is scaled by whatever follows `scale` in memory.
+TensorRT-RTX 1.6 fuses pointwise ops into the matmul before them. If each result has one row, it
+steps through a number that all of them share as if each had its own. So in `(q @ k) * scale`,
+every result but the first is scaled by whatever follows `scale` in memory.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from trtcompile.network.workarounds.races import unfused
 
 _JOINING = {"elementwise", "select"}
 _FUSIBLE = _JOINING | {"unary", "activation", "cast", "identity", "shuffle"}
+#: The builder spells other activations out, with such operands.
+_WITHOUT_CONSTANTS = {"RELU", "SIGMOID", "TANH"}
 
 
 class ThinBatchGuard:
@@ -23,23 +25,19 @@ class ThinBatchGuard:
         #: The names of the tensors that such a matmul's kernel may write.
         self._written: set[str] = set()
 
-    def note_product(self, a: Tensor, b: Tensor, result: Tensor, is_attention: bool) -> None:
-        """Attention has a kernel of its own, except in a profile that fixes a single query."""
+    def note_product(self, a: Tensor, b: Tensor, result: Tensor) -> None:
         is_batched = not any(all(always_at_most(n, 1) for n in x.shape[:-2]) for x in (a, b))
-        rows, columns = map(ranges, result.shape[-2:])
-        if is_attention:
-            can_be_thin = any(sizes.opt == 1 for sizes in rows)
-        else:
-            can_be_thin = any(sizes.min <= 1 <= sizes.max for sizes in (*rows, *columns))
+        can_be_thin = any(rows.min <= 1 <= rows.max for rows in ranges(result.shape[-2]))
         if is_batched and can_be_thin and a.shape[-1] != 1:
             self._written.add(result.trt.name)
 
     def separate(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
-        """The layer's arguments, with a copy in place of such a result beside a broadcast."""
+        """The layer's arguments, with a copy in place of such a result beside a shared operand."""
         shapes = [x.shape for x in args if isinstance(x, Tensor)]
-        if kind not in _JOINING or all(shape == shapes[0] for shape in shapes):
-            return args
-        return [unfused(x) if self._is_written(x) else x for x in args]
+        broadcasts = kind in _JOINING and any(shape != shapes[0] for shape in shapes)
+        if broadcasts or (kind == "activation" and args[1].name not in _WITHOUT_CONSTANTS):
+            return [unfused(x) if self._is_written(x) else x for x in args]
+        return args
 
     def record(self, kind: str, args: Sequence[Any], output: str) -> None:
         if kind in _FUSIBLE and any(map(self._is_written, args)):
