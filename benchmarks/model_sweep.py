@@ -138,7 +138,7 @@ def table(rows: Rows) -> str:
     whole = sum(row["engines"] == 1 and not row["in_pytorch"] for row in passed)
     built = sum(row["built"] for row in passed)
     verdicts = [row["run"] for row in rows.values() if "run" in row]
-    wrong = f", of which {verdicts.count('wrong')} were wrong" if verdicts else ""
+    wrong = f", with {verdicts.count('wrong')} wrong" if verdicts else ""
     body = []
     for name in sorted(rows, key=lambda name: (known[name].library, name)):
         row = rows[name]

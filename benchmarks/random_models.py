@@ -11,7 +11,8 @@ from rig.processes import CORES, Task, note, seconds_left
 from rig.records import Rows
 from rig.tables import grid
 
-FIRST_SEED, MODELS = 9000, 300
+#: Seeds that have led to a workaround no longer test the compiler, so move on after each.
+FIRST_SEED, MODELS = 10000, 300
 MODES = {"checked": ("Default", []), "unchecked": ("`verify=False`", ["--no-verify"])}
 COLUMNS = {
     "models": "Models",
