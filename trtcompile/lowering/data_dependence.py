@@ -19,6 +19,8 @@ from trtcompile.profiles.symbols import SYMBOLIC
 from trtcompile.torch_internals import is_erased, pytree
 
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
+#: A test that is made of these, and holds at both ends of an interval, holds within it.
+_OF_INTERVALS = (operator.add, operator.lt, operator.le, operator.gt, operator.ge, operator.and_)
 
 
 def resolve_data_dependence(graph: fx.Graph, is_listed: kinds.Predicate) -> bool:
@@ -173,14 +175,23 @@ def _at_tensor(node: fx.Node) -> fx.Node | None:
 
 def _drop_bounds_assertions(index: fx.Node, size: Any) -> None:
     """Export asserts that the number is in range. For a tensor, that is up to `check_indices`."""
-    bounds = {operator.ge: -size, operator.le: size - 1, operator.lt: size}
-    for test in list(index.users):
-        if test.target not in bounds or not facts.is_int(bound := test.args[1]):
-            continue
-        if statically_known_true(bound == bounds[test.target]):
-            for user in list(test.users):
-                if user.target is aten._assert_scalar.default:
-                    user.graph.erase_node(user)
+
+    def at(value: Any, node: Any) -> Any:
+        if getattr(node, "target", None) in _OF_INTERVALS and node is not index:
+            return node.target(*(at(value, operand) for operand in node.args))
+        return value if node is index else facts.traced(node)
+
+    def holds(test: fx.Node) -> bool:
+        return all(statically_known_true(at(end, test)) for end in (-size, size - 1))
+
+    def visit(node: fx.Node) -> None:
+        for user in list(node.users):
+            if user.target in _OF_INTERVALS:
+                visit(user)
+            elif user.target is aten._assert_scalar.default and holds(node):
+                user.graph.erase_node(user)
+
+    visit(index)
 
 
 def _arange(node: fx.Node) -> fx.Node | None:
