@@ -17,10 +17,11 @@ from trtcompile.torch_internals import pytree
 #: The layers that start such a kernel.
 _HEAVY = {"matrix_multiply", "convolution_nd", "deconvolution_nd"}
 #: The layers that combine two tensors, element by element.
-_JOINING = {"elementwise", "select"}
+JOINING = {"elementwise", "select"}
+#: Those, and the other layers that treat each element alike.
+POINTWISE = JOINING | {"unary", "activation", "cast", "identity", "shuffle"}
 #: The layers that may be fused into the kernel before them. A pool with a window of 1 is removed.
-_FUSIBLE = _JOINING | {"unary", "activation", "cast", "identity", "shuffle", "slice"}
-_FUSIBLE |= {"concatenation", "pooling_nd"}
+_FUSIBLE = POINTWISE | {"slice", "concatenation", "pooling_nd"}
 
 
 class _Lineage(NamedTuple):
@@ -45,7 +46,7 @@ class RaceGuard:
 
     def separate(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
         """The layer's arguments, with copies in place of any that could race."""
-        written = [self._lineage(x).writers for x in args] if kind in _JOINING else []
+        written = [self._lineage(x).writers for x in args] if kind in JOINING else []
         if sum(map(bool, written)) < 2 or self._overlapping(_union(written)).bit_count() == 1:
             return args
         return [unfused(x) if writers else x for x, writers in zip(args, written, strict=True)]

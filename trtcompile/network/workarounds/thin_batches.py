@@ -10,11 +10,9 @@ from typing import Any
 
 from trtcompile.network.size import always_at_most, ranges
 from trtcompile.network.tensor import Tensor
-from trtcompile.network.workarounds.races import unfused
+from trtcompile.network.workarounds.races import JOINING, POINTWISE, unfused
 
-_JOINING = {"elementwise", "select"}
-_FUSIBLE = _JOINING | {"unary", "activation", "cast", "identity", "shuffle"}
-#: The builder spells other activations out, with such operands.
+#: The builder spells other activations out, with such numbers.
 _WITHOUT_CONSTANTS = {"RELU", "SIGMOID", "TANH"}
 
 
@@ -34,13 +32,13 @@ class ThinBatchGuard:
     def separate(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
         """The layer's arguments, with a copy in place of such a result beside a shared operand."""
         shapes = [x.shape for x in args if isinstance(x, Tensor)]
-        broadcasts = kind in _JOINING and any(shape != shapes[0] for shape in shapes)
+        broadcasts = kind in JOINING and any(shape != shapes[0] for shape in shapes)
         if broadcasts or (kind == "activation" and args[1].name not in _WITHOUT_CONSTANTS):
             return [unfused(x) if self._is_written(x) else x for x in args]
         return args
 
     def record(self, kind: str, args: Sequence[Any], output: str) -> None:
-        if kind in _FUSIBLE and any(map(self._is_written, args)):
+        if kind in POINTWISE and any(map(self._is_written, args)):
             self._written.add(output)
 
     def _is_written(self, x: Any) -> bool:
