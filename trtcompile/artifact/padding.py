@@ -57,18 +57,17 @@ class Padding:
             if shapes[index] != bucket[index]
         ]
         self._sizes: list[tuple[int, Any]] = []
-        kept: dict[int, dict[int, int]] = {}
-        self._kept = kept
+        self._kept: dict[int, dict[int, int]] = {}
         for output, axis, size in cuts:
             if (true := formula.evaluate(size, shapes)) == formula.evaluate(size, bucket):
                 continue
             if axis is None:
                 self._sizes.append((output, true))
             else:
-                kept.setdefault(output, {})[axis] = true
+                self._kept.setdefault(output, {})[axis] = true
         self._slices = [
             (output, tuple(slice(sizes.get(axis)) for axis in range(max(sizes) + 1)))
-            for output, sizes in kept.items()
+            for output, sizes in self._kept.items()
         ]
 
     def of_engine(self, wiring: Wiring) -> EnginePadding | None:

@@ -80,8 +80,8 @@ def biased(rows: Tensor, bias: Tensor | None, out: Result) -> Tensor:
     # Added in float32, the bias stays in the matmul's kernel. But with a varying number of rows,
     # TensorRT-RTX then stops fusing the activation that follows.
     pays = isinstance(rows.shape[0], int) and out.net.target.has(Quirk.UNFUSED_HALF_BIAS)
-    is_odd = not isinstance(width := rows.shape[1], int) or width % 8 != 0
-    pays = pays and not (is_odd and out.net.target.has(Quirk.ODD_WIDTH_BIAS))
+    is_unaligned = not isinstance(width := rows.shape[1], int) or width % 8 != 0
+    pays = pays and not (is_unaligned and out.net.target.has(Quirk.ODD_WIDTH_BIAS))
     if rows.dtype in HALF_TYPES and out.net.takes("linear.bias", "float32", by_default=pays):
         rows = rows.precise()
     return (rows + bias.to(rows.dtype)).to(out.dtype).reshape(out.shape)

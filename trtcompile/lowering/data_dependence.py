@@ -19,7 +19,7 @@ from trtcompile.profiles.symbols import SYMBOLIC
 from trtcompile.torch_internals import is_erased, pytree
 
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
-#: A test that is made of these, and holds at both ends of an interval, holds within it.
+#: A condition on an index that uses only these holds in a range if it holds at both of its ends.
 _OF_INTERVALS = (operator.add, operator.lt, operator.le, operator.gt, operator.ge, operator.and_)
 
 

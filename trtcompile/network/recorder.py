@@ -130,8 +130,15 @@ class Recorder:
             yield layer.kind, [self.definition.tensors[name] for name in varying]
             name = varying[0]
 
+    def producer(self, x: Tensor) -> tuple[str, list[Any]]:
+        """The first of `ancestors` that is no cast or shuffle. Its kind is empty if none is."""
+        return next((y for y in self.ancestors(x) if y[0] not in ("cast", "shuffle")), ("", []))
+
     def sources(self, x: Tensor, through: Collection[str]) -> list[str]:
-        """The kind of layer behind each variable that `x` comes from through these kinds."""
+        """Walks back from `x` along all variable operands of the layers of these kinds.
+
+        Returns the kind of each other layer that it reaches, or "input".
+        """
         found, pending, seen = [], [x.trt.name], set()
         while pending:
             if (name := pending.pop()) in seen or self._is_constant(name):

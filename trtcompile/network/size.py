@@ -108,7 +108,7 @@ def always_at_most(a: Dim, b: Dim) -> bool:
 
 
 def ranges(size: Dim) -> list[Range]:
-    """In each profile. None for a size of which only TensorRT knows the formula."""
+    """One for each profile, or one for an int. Empty if only TensorRT knows the formula."""
     if isinstance(size, int):
         return [Range(size, size, size)]
     is_known = size.expr.free_symbols <= size.symbols.ranges.keys()

@@ -241,8 +241,7 @@ class Tensor:
         return self.net.layer("shuffle", self, first_transpose=order, shape=shape)
 
     def _is_batched_product(self) -> bool:
-        makers = (x for x in self.net.recorder.ancestors(self) if x[0] not in ("shuffle", "cast"))
-        kind, operands = next(makers, ("", []))
+        kind, operands = self.net.recorder.producer(self)
         return kind == "matrix_multiply" and len(operands[0].shape) > 2
 
     def transpose(self, first: int, second: int) -> Tensor:

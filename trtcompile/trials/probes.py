@@ -48,7 +48,7 @@ class Probe:
     where: str
     point: Point
     call: Call
-    #: Any but 0 gives other values than `call` itself does.
+    #: The seed of the first input. A saved check always draws from 0.
     seed: int = 0
 
     def __str__(self) -> str:

@@ -84,9 +84,12 @@ def matrix_of(node: fx.Node) -> LowBit:
     return LowBit(weight, scale, facts.constant(named["offset"]))
 
 
+def _low_bit_calls(graph: fx.Graph) -> list[fx.Node]:
+    return [x for x in facts.calls(graph) if x.target in (low_bit_linear, low_bit_embedding)]
+
+
 def stored_types(graph: fx.Graph) -> set[torch.dtype]:
-    ops = (low_bit_linear, low_bit_embedding)
-    return {matrix_of(node).dtype for node in facts.calls(graph) if node.target in ops}
+    return {matrix_of(node).dtype for node in _low_bit_calls(graph)}
 
 
 def identity(x: torch.Tensor) -> tuple[Any, ...]:
@@ -101,9 +104,8 @@ def note_in_floats(node: fx.Node, reason: str) -> None:
 
 
 def note_refittable_int8(graph: fx.Graph) -> None:
-    for node in facts.calls(graph):
-        is_low_bit = node.target in (low_bit_linear, low_bit_embedding)
-        if is_low_bit and matrix_of(node).dtype == torch.int8:
+    for node in _low_bit_calls(graph):
+        if matrix_of(node).dtype == torch.int8:
             note_in_floats(node, "a refittable plan stores its int8 weight in float16")
 
 

@@ -15,6 +15,5 @@ def separated(weights: Tensor, values: Tensor) -> Tensor:
     """The left operand of a matmul, behind a fusion barrier if it comes from such a softmax."""
     if weights.value is not None or not is_odd(values, values.shape[-1]):
         return weights
-    kinds = (kind for kind, _ in weights.net.recorder.ancestors(weights))
-    source = next((kind for kind in kinds if kind not in ("cast", "shuffle")), None)
-    return unfused(weights) if source == "softmax" else weights
+    kind, _ = weights.net.recorder.producer(weights)
+    return unfused(weights) if kind == "softmax" else weights

@@ -1,8 +1,8 @@
 """Keeps TensorRT from fusing a constant into a batched matmul whose results have one row.
 
-TensorRT-RTX 1.6 fuses pointwise ops into the matmul before them. If each result has one row, it
-steps through a number that all of them share as if each had its own. So in `(q @ k) * scale`,
-every result but the first is scaled by whatever follows `scale` in memory.
+TensorRT-RTX 1.6 fuses pointwise ops into the matmul before them. If the number of rows varies and
+a call has one, `(q @ k) * scale` is right only for the first matrix of the batch. The kernel seems
+to step through `scale` as if each matrix had its own, and so to read past it.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from trtcompile.network.size import always_at_most, ranges
 from trtcompile.network.tensor import Tensor
 from trtcompile.network.workarounds.races import JOINING, POINTWISE, unfused
 
-#: The builder spells other activations out, with such numbers.
+#: Other activations may hold constants, such as a leaky ReLU's slope, which are misread alike.
 _WITHOUT_CONSTANTS = {"RELU", "SIGMOID", "TANH"}
 
 

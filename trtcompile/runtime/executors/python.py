@@ -104,7 +104,7 @@ class PythonExecutor:
     def replay_padded(
         self, inputs: Sequence[Any], profile: int, padding: EnginePadding
     ) -> list[torch.Tensor] | None:
-        if any(type(x) is not int and _bindable(x) is not x for x in inputs):
+        if not all(type(x) is int or _is_bindable(x) for x in inputs):
             return None
         shapes = list(shapes_of(inputs))
         for index, shape, _ in padding.grown:
@@ -289,7 +289,9 @@ def _close(process: int, plan: LoadedPlan, workspace: Workspace) -> None:
         plan.close()
 
 
+def _is_bindable(x: torch.Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg()
+
+
 def _bindable(x: torch.Tensor) -> torch.Tensor:
-    if x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg():
-        return x
-    return x.detach().clone(memory_format=torch.contiguous_format)
+    return x if _is_bindable(x) else x.detach().clone(memory_format=torch.contiguous_format)
