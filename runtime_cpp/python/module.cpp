@@ -8,6 +8,7 @@
 
 #include <memory_resource>
 
+#include "../src/padding.h"
 #include "dlpack.h"
 #include "gil.h"
 #include "trtcompile/engine.h"
@@ -118,7 +119,7 @@ class TorchCaller : public Caller {
       WithoutGil released;
       released_ = &released;
       if (padding) {
-        ran = engine.replay_padded(inputs.data(), inputs.size(), *padding, *this, stream, profile);
+        ran = padding->replay(engine, inputs.data(), inputs.size(), *this, stream, profile);
       } else {
         engine.run(inputs.data(), inputs.size(), *this, stream, profile);
       }

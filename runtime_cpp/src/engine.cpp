@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "lru_cache.h"
+#include "padding.h"
 #include "plan.h"
 #include "staging.h"
 #include "workspace.h"
@@ -312,16 +313,17 @@ int Engine::run(const Input* inputs, size_t count, Caller& caller, Stream stream
   return profile;
 }
 
-bool Engine::replay_padded(const Input* inputs, size_t count, const Padding& padding,
-                           Caller& caller, Stream stream, int profile) {
-  std::vector<Input> padded(inputs, inputs + count);
-  for (const Padding::Grown& grown : padding.inputs) {
+bool Padding::replay(Engine& engine, const Input* given, size_t count, Caller& caller,
+                     Stream stream, int profile) const {
+  std::vector<Input> padded(given, given + count);
+  for (const Grown& grown : inputs) {
     if (grown.input >= count) throw Error("The padding names an input that the call lacks.");
     padded[grown.input].shape = grown.shape;
   }
-  profile = state_->admit(padded.data(), inputs, count, profile);
-  profile = state_->plan.plan_profile(profile, padded.data());
-  return state_->replay_padded({padded.data(), count, caller, stream, profile}, inputs, padding);
+  Engine::State& state = *engine.state_;
+  profile = state.admit(padded.data(), given, count, profile);
+  profile = state.plan.plan_profile(profile, padded.data());
+  return state.replay_padded({padded.data(), count, caller, stream, profile}, given, *this);
 }
 
 Lease Engine::take_leases(Stream stream) {

@@ -4,6 +4,7 @@
 
 #include "check.h"
 #include "host_device.h"
+#include "padding.h"
 #include "plan.h"
 #include "staging.h"
 #include "trtcompile/engine.h"
@@ -98,7 +99,7 @@ void a_replay_pads_and_cuts() {
   floats(x)[0] = 5, floats(x)[1] = 6;
   const Input inputs[] = {{x.data(), {2}}, Input::integer(2), {client.count.data(), {1}}};
   Padding padding{{{0, {4}, 0x3f800000}}, {{0, 0, 3}}};  // with 1.0f, of which one is kept
-  const auto replays = [&] { return engine.replay_padded(inputs, 3, padding, client, kSide); };
+  const auto replays = [&] { return padding.replay(engine, inputs, 3, client, kSide); };
   for (int call = 0; call < 2; ++call) {
     take_trace();
     CHECK(!replays() && take_trace().empty());

@@ -74,23 +74,6 @@ class Caller {
   virtual void warn(const std::string& message);
 };
 
-/// How a call is smaller than the shapes that the engine runs it at.
-struct Padding {
-  /// An input that grows to `shape`, at the end of each axis. The low bytes of `bits` fill it.
-  struct Grown {
-    size_t input;
-    Shape shape;
-    uint64_t bits;
-  };
-  /// An output of which the caller gets only the first `size` elements along an axis.
-  struct Cut {
-    size_t output, axis;
-    int64_t size;
-  };
-  std::vector<Grown> inputs;
-  std::vector<Cut> cuts;
-};
-
 /// Keeps the execution contexts that a CUDA graph was captured from, while their engine lives.
 using Lease = std::shared_ptr<const void>;
 
@@ -120,11 +103,6 @@ class Engine {
     return run(spec().table.in_order(inputs), caller, stream, profile);
   }
 
-  /// Pads and cuts within the copies to and from the CUDA graph of the padded shapes. Returns false
-  /// and runs nothing if there is no such graph yet, or if a tensor would take several copies.
-  bool replay_padded(const Input* inputs, size_t count, const Padding& padding, Caller& caller,
-                     Stream stream = nullptr, int profile = kAuto);
-
   /// Hands over the leases of the graphs that callers have captured on this stream. Drop the result
   /// with those graphs. Leases that nobody takes last as long as the engine.
   Lease take_leases(Stream stream);
@@ -153,6 +131,7 @@ class Engine {
   void add_kernels(std::string_view kernels);
 
  private:
+  friend struct Padding;
   class State;
   std::unique_ptr<State> state_;
 };
