@@ -6,7 +6,7 @@ Such a read finds the last call's value, so only inputs that change from call to
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, assert_close, compile_model
+from harness import DEVICE, assert_close, compile_model, ranged
 from torch import nn
 
 from trtcompile.network.workarounds import races
@@ -68,6 +68,20 @@ def test_only_operands_that_could_race_are_copied(monkeypatch, tf32, combine, co
     monkeypatch.setattr(races, "unfused", lambda x: copied.append(x) or unfused(x))
     compile_model(Block(combine, lambda: nn.Conv2d(8, 8, 1)), [torch.randn(2, 8, 4, 4)])
     assert len(copied) == copies
+
+
+def test_branches_for_other_profiles_do_not_race(monkeypatch):
+    """Attention has a product for one query and another for several, and then one reader."""
+
+    class Attention(nn.Linear):
+        def forward(self, x, memory):
+            return super().forward(F.scaled_dot_product_attention(x, memory, memory))
+
+    copied, unfused = [], races.unfused
+    monkeypatch.setattr(races, "unfused", lambda x: copied.append(x) or unfused(x))
+    inputs = [ranged((1, 1, 8), (1, (2, 4, 8), 8), dtype=torch.half), torch.randn(1, 4, 8).half()]
+    compile_model(Attention(8, 8).half(), inputs)
+    assert not copied
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from trtcompile.errors import Unsupported
 from trtcompile.network.recipe import AddInput, MarkOutput
 from trtcompile.network.recorder import Recorder, check_type
 from trtcompile.network.size import Dim, Size, dim, expr_of
-from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align, where
+from trtcompile.network.tensor import HALF_TYPES, Operand, Tensor, align, concat, where
 from trtcompile.network.workarounds import accumulation, large_batches, odd_heads
 from trtcompile.network.workarounds.outputs import ready_for_output
 from trtcompile.network.workarounds.races import RaceGuard, unfused
@@ -65,10 +65,10 @@ class Network:
         #: The form that was taken, by decision and site, wherever another was possible.
         self.decisions: dict[tuple[str, Site | None], str] = {}
         self._origin = Origin()
-        self._thin_batches = ThinBatchGuard()
+        self._thin_batches, self._races = ThinBatchGuard(), RaceGuard()
         guards: dict[Quirk, RaceGuard | ThinBatchGuard] = {
             Quirk.THIN_BATCHED_MATMUL: self._thin_batches,
-            Quirk.FUSED_OPERAND_RACE: RaceGuard(),
+            Quirk.FUSED_OPERAND_RACE: self._races,
         }
         self._guards = [guard for quirk, guard in guards.items() if target.has(quirk)]
         self._axes: dict[sympy.Expr, tuple[Tensor, int]] = {}  # where a size can be read off
@@ -134,6 +134,11 @@ class Network:
         if not is_fused:
             self._thin_batches.note_product(a, b, result)
         return result
+
+    def either(self, parts: Sequence[Tensor], dim: int) -> Tensor:
+        """Joins branches of which, in any profile, all but one are empty along `dim`."""
+        self._races.note_alternatives(parts)
+        return concat(parts, dim)
 
     def cast_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """To or from fp8, which only a quantize layer may write and a dequantize layer read."""

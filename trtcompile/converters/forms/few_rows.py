@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from trtcompile.network.size import larger, splits_at_one
-from trtcompile.network.tensor import Tensor, concat, replace, where
+from trtcompile.network.tensor import Tensor, replace, where
 from trtcompile.target.quirks import Quirk
 
 Form = Callable[[Tensor], Tensor]
@@ -28,7 +28,7 @@ def by_row_count(
         return one_row(x)
     single = larger(2 - rows, 0)  # 1 where there is one row, else 0
     parts = [one_row(x.narrow(axis, 0, single)), several_rows(x.narrow(axis, 0, rows - single))]
-    return concat(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
+    return net.either(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
 
 
 def as_reduction(a: Tensor, b: Tensor) -> Tensor:

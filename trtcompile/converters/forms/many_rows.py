@@ -29,7 +29,7 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
         return many(x)
     count = rows * smaller(larger(limit + 1 - rows, 0), 1)  # all up to the limit, else none
     parts = [few(x.narrow(0, 0, count)), many(x.narrow(0, 0, rows - count))]
-    return concat(parts, 0).reshape((rows, *parts[0].shape[1:]))
+    return x.net.either(parts, 0).reshape((rows, *parts[0].shape[1:]))
 
 
 def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:

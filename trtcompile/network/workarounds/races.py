@@ -63,6 +63,12 @@ class RaceGuard:
             writers = 0
         self._lineages[output] = _Lineage(self._overlapping(writers), sources | writers)
 
+    def note_alternatives(self, parts: Sequence[Tensor]) -> None:
+        """Only one of these is computed in any profile, so their kernels never meet."""
+        writers = sorted(self._lineage(x).writers for x in parts)
+        if latest := writers.pop():
+            self._finished[latest.bit_length() - 1] |= _union(writers) & ~latest
+
     def _lineage(self, value: Any) -> _Lineage:
         known = isinstance(value, Tensor) and self._lineages.get(value.trt.name)
         return known or _Lineage()
