@@ -54,6 +54,9 @@ class Trial:
         """Compiles the kernels for these shapes."""
         self._executor.run(zeros(self._table, call.shapes, self._placement.device), call.profile)
 
+    def expect(self, call: Shapes) -> None:
+        """Only a worker can prepare a call while its caller does something else."""
+
     def kernels(self) -> bytes:
         return self._executor.kernels()
 
@@ -81,6 +84,10 @@ class RemoteTrial:
 
     def rehearse(self, call: Shapes) -> None:
         self._process.call(_ask, Trial.rehearse, call)
+
+    def expect(self, call: Shapes) -> None:
+        """Starts to compile the kernels for these shapes, and returns."""
+        self._process.submit(_rehearse_quietly, call)
 
     def kernels(self) -> bytes:
         return self._process.call(_ask, Trial.kernels)
@@ -149,6 +156,13 @@ def _load(engine: EngineArtifact, device: torch.device, options: Options) -> Non
 
 def _ask(method: Callable[..., Any], *args: Any) -> Any:
     return method(_trial, *args)
+
+
+def _rehearse_quietly(call: Shapes) -> None:
+    """The call itself will meet the same error, unless PyTorch refuses it and it is not made."""
+    with contextlib.suppress(TrtCompileError, torch.OutOfMemoryError):
+        if _trial:
+            _trial.rehearse(call)
 
 
 def _unload() -> None:

@@ -12,6 +12,7 @@ from trtcompile.compiler.job import Job
 from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.network.network import Network
 from trtcompile.partition.split import Stage
+from trtcompile.profiles.table import Shapes
 from trtcompile.runtime import cuda
 from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, isolated
 from trtcompile.runtime.kernels import KernelFarm
@@ -68,6 +69,7 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
     def cases(order: Iterable[int]) -> Iterator[tuple[Probe, Baseline]]:
         """One at a time, since each holds all of PyTorch's results, and those may be a KV cache."""
         for index in order:
+            trial.expect(Shapes(calls[index].call.profile, calls[index].call.shapes))
             if case := with_baseline(calls[index], ways):
                 if job.device.type == "cuda":
                     torch.cuda.empty_cache()  # for the worker
