@@ -119,3 +119,18 @@ def test_a_batch_of_single_causal_queries(queries):
     each = (queries, *[[16] * len(queries)] * 2)
     inputs = [ranged(*((4, 1, n, 64) for n in sizes), dtype=torch.half) for sizes in each]
     check(attend, call, inputs=inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("as_image", [False, True], ids=["tokens", "image"])
+def test_channels_first_after_attention(dtype, as_image):
+    class Block(torch.nn.ModuleList):
+        def forward(self, query, memory):
+            mixed = F.scaled_dot_product_attention(query, memory, memory)
+            y = self[1](self[0](mixed.transpose(1, 2).flatten(2)))
+            return y.unflatten(1, (8, 8)).permute(0, 3, 1, 2) if as_image else y.transpose(1, 2)
+
+    model = Block([torch.nn.Linear(16, 16), torch.nn.Linear(16, 64)]).to(dtype)
+    calls = [tuple(torch.randn(n, 2, length, 8).to(dtype) for length in (64, 4)) for n in (2, 4)]
+    inputs = [ranged(((2, 2, 4), 2, length, 8), dtype=dtype) for length in (64, 4)]
+    check(model, *calls, inputs=inputs, verify=False)

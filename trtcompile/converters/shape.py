@@ -7,6 +7,7 @@ from trtcompile.converters.registry import Result, aten, converter, prims
 from trtcompile.errors import Unsupported
 from trtcompile.network.size import Dim, ceil_div, larger, smaller
 from trtcompile.network.tensor import Tensor, concat, iota, replace
+from trtcompile.network.workarounds.channels_first import permuted
 
 
 def position(index: Dim, size: Dim) -> Dim:
@@ -65,12 +66,12 @@ def broadcast_in_dim(x: Tensor, shape: Sequence[Dim], dims: Sequence[int]) -> Te
 
 @converter(aten.permute, aten.permute_copy, prims.transpose)
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
-    return x.permute(dims)
+    return permuted(x, dims)
 
 
 @converter(aten.transpose.int, aten.transpose_copy, aten.t, aten.t_copy)
 def transpose(x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
-    return x.transpose(dim0, dim1)
+    return permuted(x, x.swapped_axes(dim0, dim1))
 
 
 @converter(aten.slice.Tensor, aten.slice_copy)

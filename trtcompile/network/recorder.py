@@ -150,6 +150,9 @@ class Recorder:
                 found.append(layer.kind if layer else "input")
         return found
 
+    def has_layer(self, kind: str) -> bool:
+        return any(layer.kind == kind for layer in self._producers.values())
+
     def _is_constant(self, name: str) -> bool:
         return name in self._producers and self._producers[name].kind == "constant"
 

@@ -245,8 +245,11 @@ class Tensor:
         return kind == "matrix_multiply" and len(operands[0].shape) > 2
 
     def transpose(self, first: int, second: int) -> Tensor:
+        return self.permute(self.swapped_axes(first, second))
+
+    def swapped_axes(self, first: int, second: int) -> list[int]:
         a, b = self.axis(first), self.axis(second)
-        return self.permute([b if i == a else a if i == b else i for i in range(self.ndim)])
+        return [b if i == a else a if i == b else i for i in range(self.ndim)]
 
     def slice(
         self,
