@@ -111,6 +111,21 @@ def test_workers_compile_kernels_only_once_a_call_is_slow(monkeypatch, seconds, 
     assert [call.profile for call in given] == farmed
 
 
+def test_workers_compile_the_fixed_shapes_during_a_first_call_that_will_be_slow(monkeypatch):
+    events, begun = [], threading.Event()
+
+    def kernels_of(_, calls, busy_workers):
+        assert begun.wait(10)
+        return [call.profile for call in calls]
+
+    monkeypatch.setattr(kernels.KernelFarm, "_kernels_of", kernels_of)
+    farm = kernels.KernelFarm(None, torch.device("cuda"), None, events.append)
+    for index in farm.assisting([None, Shapes(1, ()), Shapes(2, ()), Shapes(1, ())], is_slow=True):
+        events.append(f"call {index}")
+        begun.set()
+    assert events == ["call 0", 1, 2, "call 1", "call 2", "call 3"]
+
+
 @gpu_runtimes
 def test_workers_hand_back_their_kernels(runtime):
     _, fast = build(Dense, runtime, cache=False)

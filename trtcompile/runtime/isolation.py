@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trtcompile.artifact.artifact import EngineArtifact
-from trtcompile.errors import TensorRTError
+from trtcompile.errors import TensorRTError, TrtCompileError
 from trtcompile.options import Options
 from trtcompile.profiles.examples import zeros
 from trtcompile.profiles.table import Shapes

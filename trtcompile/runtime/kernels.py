@@ -46,14 +46,21 @@ class KernelFarm:
     #: Is given the kernels of each worker.
     deliver: Callable[[bytes], None]
 
-    def assisting(self, calls: Sequence[Shapes | None]) -> Iterator[int]:
-        """Yields the index of each call, for the caller to make.
+    def assisting(self, calls: Sequence[Shapes | None], is_slow: bool = False) -> Iterator[int]:
+        """Yields the index of each call, for the caller to make. It prepares those not None.
 
-        As soon as one proves slow, it prepares all later ones that are not None. So an engine
-        whose kernels are cached starts no worker.
+        It does so for all later ones as soon as a call proves slow, so that an engine whose kernels
+        are cached starts no worker. If that is known, it works while the caller makes a first call.
         """
-        can_help = self.device.type == "cuda"
-        for index in range(len(calls)):
+        can_help, first = self.device.type == "cuda", 0
+        if can_help and is_slow and any(calls) and not calls[0]:
+            with ThreadPoolExecutor(1) as pool:
+                found = pool.submit(self._kernels_of, [*dict.fromkeys(filter(None, calls))], 1)
+                yield 0
+                for kernels in found.result():
+                    self.deliver(kernels)
+            can_help, first = False, 1
+        for index in range(first, len(calls)):
             start = time.perf_counter()
             yield index
             rest = [call for call in calls[index + 1 :] if call] if can_help else []
@@ -62,6 +69,10 @@ class KernelFarm:
                 self.compile(rest)
 
     def compile(self, calls: Sequence[Shapes]) -> None:
+        for kernels in self._kernels_of(calls, 0):
+            self.deliver(kernels)
+
+    def _kernels_of(self, calls: Sequence[Shapes], busy_workers: int) -> list[bytes]:
         engine, pending = self.engine(), collections.deque(calls)
 
         def work() -> bytes:
@@ -75,10 +86,11 @@ class KernelFarm:
                 log.info("A worker compiled no kernels, which leaves them to the caller: %s", error)
                 return b""
 
-        if (count := min(affordable_workers(self.device, len(engine.plan)), len(calls))) > 1:
-            with ThreadPoolExecutor(count) as pool:
-                try:
-                    for worker in [pool.submit(work) for _ in range(count)]:
-                        self.deliver(worker.result())
-                finally:
-                    pending.clear()  # at Ctrl-C
+        affordable = affordable_workers(self.device, len(engine.plan))
+        if (count := min(affordable - busy_workers, len(calls))) + busy_workers < 2:
+            return []
+        with ThreadPoolExecutor(count) as pool:
+            try:
+                return [worker.result() for worker in [pool.submit(work) for _ in range(count)]]
+            finally:
+                pending.clear()  # at Ctrl-C

@@ -31,6 +31,8 @@ from trtcompile.trials.probes import (
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
 _LIVE, _SAVED = ("opt", "min", BETWEEN, "max", EDGES), ("opt", BETWEEN)
 _MIN, _MAX = "the min of", "the max of"
+#: The kernels of this many ops take longer than more workers take to start, with a plan this small.
+_SLOW_OPS, _MAX_SHARED_PLAN = 100, 512 << 20
 
 
 class Fault(TrtCompileError):
@@ -81,7 +83,8 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
 
     with isolated(engine, job.device, job.options) as trial:
         farm = KernelFarm(lambda: engine, job.device, job.options, trial.add_kernels)
-        compare(trial, stage, net, cases(farm.assisting(fixed)))
+        is_slow = len(stage.ops) >= _SLOW_OPS and len(engine.plan) <= _MAX_SHARED_PLAN
+        compare(trial, stage, net, cases(farm.assisting(fixed, is_slow)))
         kernels = trial.kernels()
     if job.device.type == "cuda":
         torch.cuda.empty_cache()  # which leaves the process as it was
