@@ -1,13 +1,13 @@
 """`generate()` beside transformers' own, and single steps beside Inductor, on random Llamas."""
 
 import argparse
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from rig import comparison
 from rig.measures import error, median_us, noting_gpu_bytes, timed
+from rig.peers import Job, inductor_best
 from rig.processes import Task, alone, note
 from rig.records import Rows
 from rig.tables import Figure, figures
@@ -15,15 +15,15 @@ from rig.workloads import DEVICE, LLAMA_GIGABYTES, decoder, llama, tokens
 
 import trtcompile
 
-PROMPT, LONG_PROMPT, NEW_TOKENS, BATCHES = 128, 512, 128, (1, 16)
+PROMPT, LONG_PROMPT, NEW_TOKENS, QUEUED, BATCHES = 128, 512, 128, 32, (1, 16)
 #: The size, and the arguments of `compile_generator`.
 GENERATORS = {
-    "8b": ("8b", {"max_length": 1024, "shapes": [(1, 1, 512), (1, 512, 512)]}),
+    # The benchmark's own check saves minutes at this size.
+    "8b": ("8b", {"max_length": 1024, "shapes": [(1, 1, 512), (1, 512, 512)], "verify": False}),
     "batch": ("1b", {"max_length": 1024, "max_batch_size": max(BATCHES)}),
     "long": ("1b", {"max_length": 16384}),
     "1b": ("1b", {"max_length": 1024}),
 }
-INDUCTOR = "inductor-best"
 
 
 def created(size: str) -> Any:
@@ -45,6 +45,11 @@ def generating(model: Any, rows: int, **settings: Any) -> None:
         note(**{f"first_token_ms {rows}": median_us(lambda: run(max_new_tokens=1), least=8) / 1e3})
 
 
+def queued_us(step: Callable[[], Any], before: Callable[[], Any] = list) -> float:
+    """For each of many steps that do not wait for the GPU, as those of `generate()` do not."""
+    return median_us(lambda: [step() for _ in range(QUEUED)], before, least=4) / QUEUED
+
+
 def stepping(fast: Any, model: Any) -> None:
     (ids,), (token,) = tokens(1, LONG_PROMPT)(), tokens(1, 1)()
 
@@ -59,6 +64,7 @@ def stepping(fast: Any, model: Any) -> None:
     with alone():
         note(prefill_us=median_us(lambda: fast.step(ids), before=fast.release))
         note(decode_us=median_us(lambda: fast.step(token), before=prefill))
+        note(queued_us=queued_us(lambda: fast.step(token), before=prefill))
 
 
 def ours(size: str, arguments: dict[str, Any]) -> None:
@@ -82,6 +88,16 @@ def theirs(rows: int) -> None:
     assert hasattr(model, "_compiled_call"), "transformers did not compile its decode step"
 
 
+def inductor(size: str) -> None:
+    workload = decoder(size)
+    job = Job(workload, workload.model(), [workload.calls["decode"]()], 0)
+    expected = job.model(*job.calls[0]).clone()
+    step = functools.partial(inductor_best(job), *job.calls[0])
+    note(error=error(step(), expected))
+    with alone():
+        note(decode_us=median_us(step), queued_us=queued_us(step))
+
+
 def tasks(options: argparse.Namespace) -> dict[str, Task]:
     found = {}
     for name, (size, arguments) in GENERATORS.items():
@@ -90,9 +106,8 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
     for rows in BATCHES:
         found[f"transformers/{rows}"] = Task(functools.partial(theirs, rows), gigabytes=6)
     for size in ("8b", "1b"):
-        workload = decoder(size, (INDUCTOR,))
-        workload = dataclasses.replace(workload, calls={"decode": workload.calls["decode"]})
-        found |= comparison.tasks({size: workload}, options)
+        work = functools.partial(inductor, size)
+        found[f"inductor/{size}"] = Task(work, gigabytes=3 + 1.3 * LLAMA_GIGABYTES[size])
     return found
 
 
@@ -109,11 +124,13 @@ def table(rows: Rows) -> str:
         ]
     for size in ("1b", "8b"):
         row, label = rows[size], size.upper()
-        peer_us = comparison.us(row.beside(comparison.key(size, INDUCTOR, "decode")), "decode")
+        peer = row.beside(f"inductor/{size}")
         held = row["gpu_bytes"] / row["weight_bytes"]
         found += [
-            Figure(f"{label}: µs for a decode step", row["decode_us"]),
-            Figure(f"{label}: that / Inductor's", row["decode_us"] / peer_us, 1),
+            Figure(f"{label}: µs for a decode step and a wait", row["decode_us"]),
+            Figure(f"{label}: that / Inductor's", row["decode_us"] / peer["decode_us"], 1),
+            Figure(f"{label}: µs for each of {QUEUED} steps in a row", row["queued_us"]),
+            Figure(f"{label}: that / Inductor's", row["queued_us"] / peer["queued_us"], 1),
             Figure(f"{label}: error of the logits against eager", row["error"]),
             Figure(f"{label}: GPU memory besides cache and scratch / weights", held, 1.15),
         ]

@@ -41,6 +41,7 @@ class Rows:
             }
             self._slots = torch.arange(self.max_length, device=device)
         self._windows: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+        self._last_positions: tuple[Any, list[torch.Tensor]] = None, []
         #: No row has been written beyond this slot, except in its spare slots.
         self._reach = 0
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -54,7 +55,7 @@ class Rows:
             return
         if (stream := torch.cuda.current_stream(self.device)) != self._stream:
             stream.wait_stream(self._stream)
-            for x in (self._slots, *self.tensors.values()):
+            for x in (self._slots, *self._last_positions[1], *self.tensors.values()):
                 x.record_stream(stream)
             self._stream = stream
 
@@ -135,12 +136,21 @@ class Rows:
         padding, ends = [width] * height, [0] * height
         for row, count in call.counts.items():
             padding[row - first], ends[row - first] = width - count, self.lengths[row] + count
-        uploaded = self._upload([padding, ends])
-        filled = self._slots[:span] < uploaded[1, :, None]
+        positions = self._positions(padding, ends, span)
         self._reach = max(self._reach, max(ends) + width)
         for row in call.counts:  # first, so that an interrupted call's rows are cleared
             self.lengths[row] = ends[row - first]
-        return self._step(ids, uploaded[0], filled, window)
+        logits = self._step(ids, *positions, window)
+        if width == 1:  # while the GPU works, prepare for the same rows to take another token
+            self._positions(padding, [end and end + 1 for end in ends], span)
+        return logits
+
+    def _positions(self, padding: list[int], ends: list[int], span: int) -> list[torch.Tensor]:
+        """The step's `padding` and `filled`."""
+        if self._last_positions[0] != (key := (padding, ends, span)):
+            uploaded = self._upload([padding, ends])
+            self._last_positions = key, [uploaded[0], self._slots[:span] < uploaded[1, :, None]]
+        return self._last_positions[1]
 
     def _spread(self, ids: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """With one line for each row of the cache."""
