@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, ranged
+from harness import DEVICE, check, compile_model, ranged
 from sweep import sweep, variants
 from torch import nn
 
@@ -108,3 +108,11 @@ def test_one_pixel_does_not_spoil_a_strided_pointwise_layer():
 
     calls = [(torch.randn(n, 8, *sizes),) for n, *sizes in [(1, 2, 2), (8, 32, 4), (4, 26, 25)]]
     check(Gated(), *calls, inputs=[ranged(((1, 8, 8), 8, (2, 32, 32), (2, 4, 28)))])
+
+
+@torch.no_grad()
+def test_a_long_float16_sum():
+    model, x = nn.Conv2d(1024, 32, 3).half(), torch.randn(2, 1024, 6, 6).half()
+    exact = F.conv2d(x.double(), model.weight.double(), model.bias.double())
+    actual = compile_model(model, [x])(x.to(DEVICE)).cpu()
+    assert (actual - exact).norm() < 2.5e-3 * exact.norm()  # as one sum, it is off by 3.5e-3

@@ -52,6 +52,7 @@ CASES = {
     "linear.rows": (lambda: nn.Linear(8, 16), [(1, 197, 8), ((2, 3, 4), 197, 8)], {}),
     "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
     "linear.many_rows": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
+    "linear.fp8_input": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.float8_e4m3fn}),
     "attention": (Attend, [(1, 2, 1, 16), (1, 2, (2, 4, 8), 16)], {}),
     "attention.mask": (
         lambda: Function(lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :1].mT > -1)),
@@ -69,6 +70,7 @@ CASES = {
         [(1, 12, 3, 2), ((2, 3, 4), 12, 3, 2)],
         {},
     ),
+    "convolution.sum": (lambda: nn.Conv1d(32, 8, 3, 2, 2), [((1, 2, 3), 32, 12)], {}),
     "gelu": (lambda: nn.Sequential(nn.Linear(512, 16), nn.GELU()), ROWS, {}),
     "layer_norm": (lambda: nn.LayerNorm(8), [((1, 2, 3), 4, (5, 8, 12), 8)], {}),
     "mean": (
@@ -93,9 +95,9 @@ CASES = {
 def test_each_form_matches_eager(decision):
     create, profiles, options = CASES.get(decision) or CASES[decision.partition(".")[0]]
     model = create().half()
-    if options:  # weights that int8 holds exactly
-        model.weight.data = torch.randint(-127, 128, (16, 512)).half() / 1024
-        model.weight.data[:, 0] = 127 / 1024
+    if dtype := options.get("weight_dtype"):  # weights that this type holds exactly
+        model.weight.data = torch.randint(-127, 128, (16, 512)).to(dtype).half() / 1024
+        model.weight.data[:, 0] = (127 if dtype == torch.int8 else 448) / 1024
     shapes = [[n if isinstance(n, int) else min(n[2], 9) for n in axes] for axes in profiles]
     plans = set()
     for form in FORMS[decision]:

@@ -105,6 +105,24 @@ def test_each_form_is_exact_in_float32(dtype, forms):
     assert_matches(fast, expected, *((torch.randn(n, 256),) for n in (1, 8, 9)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", ["exact", "padded"])
+@torch.no_grad()
+def test_fp8_weights_leave_their_input_unrounded(dtype, rows):
+    model = nn.Linear(256, 32, bias=False).to(dtype)
+    exact = prepared(model, FP8).double().to(DEVICE)
+    inputs = [ranged((1, 256), ((2, 4, 80), 256), dtype=dtype)]
+    choices = Choices({("linear.rows", ""): rows})
+    fast = compile_model(model, inputs, weight_dtype=FP8, choices=choices)
+    x = (torch.randn(4, 256) * torch.tensor([[0], [0.01], [1], [1000]])).to(DEVICE, dtype)
+    for call in (x, x[2:3], x.repeat(20, 1)):
+        expected = exact(call.double())
+        errors = (fast(call) - expected).norm(dim=1)
+        assert (errors <= torch.finfo(dtype).eps * expected.norm(dim=1)).all()
+    x[1, 5] = torch.nan
+    assert fast(x).isnan().all(1).tolist() == [False, True, False, False]
+
+
 def test_gpt2s_projections_are_quantized_and_other_constants_are_not():
     class Projection(nn.Module):
         def __init__(self):

@@ -25,6 +25,8 @@ Ints = Sequence[int]
 
 #: The most output channels in a group that a transposed convolution is known to run with.
 _SAFE_GROUP_OUTPUTS = 8
+#: A float16 sum of more terms is divided, into this many parts at most.
+_MAX_FLOAT16_TERMS, _MAX_PARTS = 4096, 8
 
 
 @converter(aten.convolution, aten._convolution)
@@ -81,9 +83,9 @@ def conv(
     is_small = shape != out.shape or any(_can_be_below(n, span) for n, span, d in axes if d > 1)
     is_grouped = groups > 1 and weight.shape[1] != 1
     is_risky = is_small and is_grouped and target.has(Quirk.GROUPS_OF_SMALL_IMAGES)
-    layer = functools.partial(
-        _layer_for_each_group if is_risky else _layer, "convolution_nd", x, weight, bias, groups
-    )
+    parts = 1 if groups > 1 or is_small else _parts_of_sum(x, weight)
+    build = _layer_in_parts if parts > 1 else _layer_for_each_group if is_risky else _layer
+    layer = functools.partial(build, "convolution_nd", x, weight, bias, max(groups, parts))
     steps = [1] * x.ndim
     if space_to_depth.is_taken(x, weight, stride, dilation, groups):
         blocks, kernel = space_to_depth.rearranged(x, weight, stride[0], before, shape)
@@ -103,6 +105,22 @@ def _is_linear(x: Tensor, weight: Tensor, groups: int) -> bool:
         return False
     pays = x.dtype in HALF_TYPES and x.net.target.has(Quirk.SLOW_ONE_PIXEL_CONVOLUTION)
     return x.net.takes("convolution.one_pixel", "linear", by_default=pays)
+
+
+def _parts_of_sum(x: Tensor, weight: Tensor) -> int:
+    """The error of a float16 sum grows with the root of its length."""
+    target = x.net.target
+    if x.dtype != torch.float16 or weight.value is None or weight.value.shape[1] % 16:
+        return 1
+    _, channels, *window = weight.value.shape
+    wanted = math.ceil(channels * math.prod(window) / _MAX_FLOAT16_TERMS)
+    pays = wanted > 1 and not target.precision.float16_accumulation
+    pays = pays and target.has(Quirk.FLOAT16_CONVOLUTION_SUMS)
+    if not x.net.takes("convolution.sum", "parts", by_default=pays):
+        return 1
+    # The fastest kernels take channels in eights.
+    counts = [count for count in range(2, _MAX_PARTS + 1) if channels % (8 * count) == 0]
+    return next((count for count in counts if count >= wanted), counts[-1])
 
 
 def _can_be_below(size: Dim, limit: int) -> bool:
@@ -175,6 +193,20 @@ def _layer_for_each_group(
         return _layer(kind, *operands, 1, *window, shape)  # type: ignore[call-arg]
 
     return concat([layer(group) for group in range(groups)], channels)
+
+
+def _layer_in_parts(
+    kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, *settings: Any
+) -> Tensor:
+    """Takes the arguments of `_layer`. Each group computes all channels from some of the inputs."""
+    assert weight.value is not None
+    *window, shape = settings
+    axis = len(shape) - weight.ndim + 1
+    kernel = x.net.constant(torch.cat(weight.value.chunk(parts, 1)))
+    wide = replace(shape, axis, parts * shape[axis])
+    y = _layer(kind, x, kernel, None, parts, *window, wide)  # type: ignore[call-arg]
+    total = y.reshape((*shape[:axis], parts, *shape[axis:])).precise().reduce("SUM", [axis])
+    return _biased(total, bias, weight.ndim - 2).to(x.dtype)
 
 
 def _layer(

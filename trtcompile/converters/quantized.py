@@ -5,6 +5,13 @@ import math
 import torch
 
 from trtcompile.artifact import ops
+from trtcompile.converters.forms.eight_bits import (
+    FP8,
+    dequantized,
+    in_terms,
+    rounded,
+    rounded_product,
+)
 from trtcompile.converters.forms.few_rows import as_reduction, by_row_count, computed_once
 from trtcompile.converters.forms.many_rows import by_row_range
 from trtcompile.converters.indexing import bounded
@@ -13,15 +20,15 @@ from trtcompile.converters.registry import Result, converter
 from trtcompile.graph import provenance
 from trtcompile.network.recipe import PackedInt4
 from trtcompile.network.size import smaller, splits_at_one
-from trtcompile.network.tensor import Tensor, iota, where
-from trtcompile.target.library import trt, trt_dtype
+from trtcompile.network.tensor import HALF_TYPES, Tensor, where
+from trtcompile.target.library import trt_dtype
 from trtcompile.target.quirks import Quirk
 
-_FP8, _INT4_PAIRS = torch.float8_e4m3fn, torch.uint8
+_INT4_PAIRS = torch.uint8
 
 #: What one unit of each stored type is dequantized to. It is a power of two, so that the values
 #: stay exact, and small, so that float16 sums do not overflow.
-_UNITS = {torch.int8: 2.0**-10, _FP8: 2.0**-12, _INT4_PAIRS: 2.0**-6}
+_UNITS = {torch.int8: 2.0**-10, FP8: 2.0**-12, _INT4_PAIRS: 2.0**-6}
 
 
 @converter(ops.low_bit_linear)
@@ -38,19 +45,11 @@ def low_bit_linear(
 ) -> Tensor:
     net, x = x.net, flattened(x)
     if input_scale is not None:
-        one = net.tensor(1, torch.float32)
         scaled = x.precise() * (1 / input_scale)
-        if weight.dtype == torch.int8 and net.target.has(Quirk.FUSED_QUANTIZATION):
-            scaled = scaled.activation("CLIP", alpha=-128, beta=127)
-        steps = net.layer("quantize", scaled, one, trt_dtype(weight.dtype), shape=x.shape)
-        steps = _dequantized(steps, one)
         if net.takes("linear.quantized_input", "quantized", by_default=True):
-            # The builder reads exactly this as an 8-bit matmul, which sums in 32 bits.
-            forms = trt.MatrixOperation
-            operands = steps, forms.NONE, _dequantized(_stored(weight), one), forms.TRANSPOSE
-            product = net.layer("matrix_multiply", *operands, shape=(x.shape[0], weight.shape[0]))
+            product = rounded_product(scaled, _stored(weight), weight.dtype)
             return biased((product * _row_factors(scale, input_scale)).to(x.dtype), bias, out)
-        x = (steps * input_scale).to(x.dtype)
+        x = (rounded(scaled, weight.dtype) * input_scale).to(x.dtype)
     result = _product(x, weight, scale, tied)
     if offset is not None:  # it multiplies the sum of each group of inputs
         size = x.shape[1] // (count := offset.shape[1])
@@ -64,7 +63,7 @@ def low_bit_embedding(
     weight: Tensor, indices: Tensor, scale: Tensor, offset: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     rows, unit = bounded((indices, weight.shape[0])), _UNITS[weight.dtype]
-    picked = _dequantized(_stored(weight), weight.net.tensor(unit, dtype)).gather(0, rows)
+    picked = dequantized(_stored(weight), weight.net.tensor(unit, dtype)).gather(0, rows)
     offsets = None if offset is None else offset.gather(0, rows)
     return _scaled(picked, scale.gather(0, rows).precise() / unit, offsets).to(dtype)
 
@@ -73,18 +72,22 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
     """In float32. A scale for a whole row goes on the result, which keeps the weights exact."""
     net, has_groups, unit = x.net, scale.shape[1] != 1, _UNITS[weight.dtype]
     is_int4 = weight.dtype == _INT4_PAIRS
+    would_fold = weight.dtype == FP8 and net.target.has(Quirk.FOLDED_FP8_WEIGHTS)
+    has_terms = weight.dtype == FP8 and x.dtype in HALF_TYPES and not has_groups
+    if has_terms and net.takes("linear.fp8_input", "terms", by_default=would_fold):
+        product = in_terms(lambda terms: rounded_product(terms, _stored(weight), FP8), x)
+        return product * _row_factors(scale, 1)
     parts = split_k(x, weight, is_possible=not (has_groups or tied or is_int4))
     stored = _stored(parts.split(weight))
-    would_fold = weight.dtype == _FP8 and net.target.has(Quirk.FOLDED_FP8_WEIGHTS)
     would_fold |= _comes_as_floats(weight)
 
     def matrix(dtype: torch.dtype, at_run_time: bool = would_fold) -> Tensor:
         if has_groups and not at_run_time and _is_positive(scale.to(dtype)):
-            return _dequantized(stored, scale.to(dtype), axis=1)
+            return dequantized(stored, scale.to(dtype), axis=1)
         one = net.tensor(unit, dtype)
         if at_run_time or has_groups:
             one = where(_never(x), 2 * unit, one)
-        values = _dequantized(stored, one)
+        values = dequantized(stored, one)
         return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
 
     def one_row(row: Tensor) -> Tensor:
@@ -101,9 +104,9 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return parts.total(products).precise()
 
     def dequantized_first(rows: Tensor) -> Tensor:
-        """A gather is a fusion barrier. The builder cannot fold one whose indices it lacks."""
-        order = iota(net, stored.shape[-2]) + _never(x).to(torch.int64)
-        floats = matrix(x.dtype).gather(-2, order)
+        """A factor that is known only at run time keeps the dequantizing out of the matmul."""
+        floats = matrix(x.dtype)
+        floats = floats if would_fold else floats * where(_never(x), 2, net.tensor(1, x.dtype))
         return parts.total(parts.split(rows).matmul(floats, transpose=True)).precise()
 
     def several_rows(rows: Tensor) -> Tensor:
@@ -130,11 +133,6 @@ def _comes_as_floats(weight: Tensor) -> bool:
     is_refittable = weight.value is not None and bool(provenance.sources(weight.value))
     has_bytes = weight.dtype != _INT4_PAIRS
     return is_refittable and has_bytes and weight.net.target.has(Quirk.REFITTABLE_BYTES)
-
-
-def _dequantized(steps: Tensor, scale: Tensor, **axis: int) -> Tensor:
-    kind = trt_dtype(scale.dtype)
-    return steps.net.layer("dequantize", steps, scale, kind, shape=steps.shape, **axis)
 
 
 def _scaled(values: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:

@@ -48,6 +48,12 @@ class Quirk(enum.Enum):
         "Casts both operands to float32 and the result back, which selects float32 accumulation",
         reproducer="converters/test_linear.py::test_half_sums_accumulate_in_float32",
     )
+    FLOAT16_CONVOLUTION_SUMS = Record(
+        "bug",
+        "Accumulates a float16 convolution in float16",
+        "Divides a sum of more than 4,096 terms among groups, and adds those in float32",
+        reproducer="converters/test_convolution.py::test_a_long_float16_sum",
+    )
     UNWRITTEN_OUTPUT = Record(
         "bug",
         "Leaves an output unwritten if another layer computes the same values",
@@ -164,6 +170,13 @@ class Quirk(enum.Enum):
         "is odd",
         "Adds the bias in half precision, unless the width is a multiple of 8",
         reproducer="converters/test_linear.py::test_a_layer_norm_after_an_odd_width",
+    )
+    TRANSPOSE_AFTER_ATTENTION = Record(
+        "bug",
+        "Mixes up the samples of a varying batch where half-precision attention, two matmuls and a "
+        "transpose to channels first follow each other, as in SegFormer",
+        "Puts a fusion barrier before such a transpose",
+        reproducer="converters/test_attention.py::test_channels_first_after_attention",
     )
     SQUARED_MATRIX = Record(
         "bug",
@@ -292,10 +305,10 @@ class Quirk(enum.Enum):
     FOLDED_FP8_WEIGHTS = Record(
         "limit",
         "Stores fp8 weights dequantized, unless their matmul's input is fp8 too",
-        "Makes their scale depend on the input",
+        "Writes half-precision rows as sums of fp8 rows, or makes the scale depend on the input",
     )
     SLOW_INT4_MATMUL = _speed(
-        "Takes twice as long for a matmul of many rows with int4 weights as with float16 ones",
+        "Takes several times as long for many rows with int4 weights as with float16 ones",
         "Dequantizes into scratch memory first, in profiles whose optimum has 256 rows or more",
     )
     SLOW_BOOLEAN_MASKS = _speed(
@@ -316,7 +329,7 @@ class Quirk(enum.Enum):
     )
     SLOW_RAGGED_ROWS = _speed(
         "Gives a matmul of a few hundred rows an older GPU's kernel, unless they fill its tiles",
-        "Pads the rows, in a profile that fixes them",
+        "Pads the rows in a profile that fixes them, and those of a large fp8 matmul to 64",
     )
     SLOW_STEM = _speed(
         "Is slow on a strided convolution of up to four channels",

@@ -15,8 +15,8 @@ from trtcompile.compiler.pipeline import partition
 from trtcompile.graph import facts, kinds
 from trtcompile.partition.split import Stage
 
-#: The other forms of these decisions are never faster, and serve only to repair a fault.
-_UNTUNED = ("fusion", "matmul.batch", "convolution.depthwise")
+#: These decisions serve to make a result right, and not to make it faster.
+_UNTUNED = ("fusion", "matmul.batch", "convolution.depthwise", "convolution.sum")
 _ACTIVATIONS = kinds.packets("gelu silu mish")
 _VIEWS = kinds.packets("view reshape _unsafe_view permute transpose")
 _FOR_PYTORCH = {
