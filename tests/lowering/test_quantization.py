@@ -106,14 +106,12 @@ def test_each_form_is_exact_in_float32(dtype, forms):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rows", ["exact", "padded"])
 @torch.no_grad()
-def test_fp8_weights_leave_their_input_unrounded(dtype, rows):
+def test_fp8_weights_leave_their_input_unrounded(dtype):
     model = nn.Linear(256, 32, bias=False).to(dtype)
     exact = prepared(model, FP8).double().to(DEVICE)
     inputs = [ranged((1, 256), ((2, 4, 80), 256), dtype=dtype)]
-    choices = Choices({("linear.rows", ""): rows})
-    fast = compile_model(model, inputs, weight_dtype=FP8, choices=choices)
+    fast = compile_model(model, inputs, weight_dtype=FP8)
     x = (torch.randn(4, 256) * torch.tensor([[0], [0.01], [1], [1000]])).to(DEVICE, dtype)
     for call in (x, x[2:3], x.repeat(20, 1)):
         expected = exact(call.double())

@@ -8,7 +8,7 @@ from trtcompile.artifact import ops
 from trtcompile.converters.forms.eight_bits import (
     FP8,
     dequantized,
-    in_terms,
+    product_in_terms,
     rounded,
     rounded_product,
 )
@@ -75,8 +75,7 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
     would_fold = weight.dtype == FP8 and net.target.has(Quirk.FOLDED_FP8_WEIGHTS)
     has_terms = weight.dtype == FP8 and x.dtype in HALF_TYPES and not has_groups
     if has_terms and net.takes("linear.fp8_input", "terms", by_default=would_fold):
-        product = in_terms(lambda terms: rounded_product(terms, _stored(weight), FP8), x)
-        return product * _row_factors(scale, 1)
+        return product_in_terms(x, _stored(weight)) * _row_factors(scale, 1)
     parts = split_k(x, weight, is_possible=not (has_groups or tied or is_int4))
     stored = _stored(parts.split(weight))
     would_fold |= _comes_as_floats(weight)

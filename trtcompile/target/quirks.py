@@ -329,7 +329,7 @@ class Quirk(enum.Enum):
     )
     SLOW_RAGGED_ROWS = _speed(
         "Gives a matmul of a few hundred rows an older GPU's kernel, unless they fill its tiles",
-        "Pads the rows in a profile that fixes them, and those of a large fp8 matmul to 64",
+        "Pads the rows, in a profile that fixes them",
     )
     SLOW_STEM = _speed(
         "Is slow on a strided convolution of up to four channels",

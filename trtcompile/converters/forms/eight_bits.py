@@ -2,16 +2,11 @@
 
 import torch
 
-from trtcompile.converters.forms.few_rows import Form
-from trtcompile.converters.forms.many_rows import with_spare_rows
-from trtcompile.network.size import always_at_most, larger, ranges
 from trtcompile.network.tensor import Tensor, concat
 from trtcompile.target.library import trt, trt_dtype
 from trtcompile.target.quirks import Quirk
 
 FP8 = torch.float8_e4m3fn
-#: Fewer rows than these get an older GPU's kernel, which pays only up to this many weights.
-_MIN_ROWS, _MAX_UNPADDED_WEIGHTS = 64, 1 << 25
 #: Each term holds four more bits of a number.
 _TERMS, _TERM_RATIO = {torch.bfloat16: 2, torch.float16: 3}, 16
 
@@ -33,30 +28,20 @@ def rounded_product(x: Tensor, stored: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds the float32 rows to `dtype`, which is that of the stored weights."""
     net, forms = x.net, trt.MatrixOperation
     matrix = dequantized(stored, net.tensor(1, torch.float32))
-
-    def product(rows: Tensor) -> Tensor:
-        """The builder reads exactly this as an 8-bit matmul, which sums in 32 bits."""
-        operands = rounded(rows, dtype), forms.NONE, matrix, forms.TRANSPOSE
-        return net.layer("matrix_multiply", *operands, shape=(rows.shape[0], matrix.shape[0]))
-
-    if dtype != FP8 or all(rows.min >= _MIN_ROWS for rows in ranges(x.shape[0])):
-        return product(x)
-    is_large = not always_at_most(matrix.numel(), _MAX_UNPADDED_WEIGHTS)
-    pays = is_large and net.target.has(Quirk.SLOW_RAGGED_ROWS)
-    if not net.takes("linear.rows", "padded", by_default=pays):
-        return product(x)
-    return with_spare_rows(product, x, larger(_MIN_ROWS - x.shape[0], 0))
+    # The builder reads exactly this as an 8-bit matmul, which sums in 32 bits.
+    operands = rounded(x, dtype), forms.NONE, matrix, forms.TRANSPOSE
+    return net.layer("matrix_multiply", *operands, shape=(x.shape[0], matrix.shape[0]))
 
 
-def in_terms(product: Form, x: Tensor) -> Tensor:
-    """Writes each half-precision row as a sum of fp8 rows, which `product` takes all at once."""
+def product_in_terms(x: Tensor, stored: Tensor) -> Tensor:
+    """Writes each half-precision row as a sum of fp8 rows, and multiplies all of those at once."""
     count, rows, y = _TERMS[x.dtype], x.shape[0], x.precise()
     largest = abs(y).reduce("MAX", [1], keepdim=True)
     step = largest.binary("MAX", torch.finfo(torch.float32).tiny * 2**16) / torch.finfo(FP8).max
     terms = [y / step]
     while len(terms) < count:
         terms.append((terms[-1] - rounded(terms[-1], FP8)) * _TERM_RATIO)
-    products = product(concat(terms, 0))
+    products = rounded_product(concat(terms, 0), stored, FP8)
     total = products.narrow(0, 0, rows)
     for index in range(1, count):
         total = total + products.narrow(0, index * rows, rows) * _TERM_RATIO**-index

@@ -1,7 +1,7 @@
 """Gives some profiles another form of a matmul than the rest, by their numbers of rows."""
 
 from trtcompile.converters.forms.few_rows import Form
-from trtcompile.network.size import Dim, larger, ranges, smaller
+from trtcompile.network.size import larger, ranges, smaller
 from trtcompile.network.tensor import HALF_TYPES, Tensor, concat
 from trtcompile.profiles.input import Range
 from trtcompile.target.quirks import Quirk
@@ -45,9 +45,6 @@ def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:
     # With both kinds of profile, the plan would hold them twice.
     if not x.net.takes("linear.rows", "padded", by_default=pays and not (others and is_viewed)):
         return product(x)
-    return with_spare_rows(product, x, spare * larger(count + 1 - rows, 0))  # elsewhere, none
-
-
-def with_spare_rows(product: Form, x: Tensor, count: Dim) -> Tensor:
-    zeros = x.net.tensor(0, x.dtype).expand((count, x.shape[1]))
-    return product(concat([x, zeros], 0)).narrow(0, 0, x.shape[0])
+    added = spare * larger(count + 1 - rows, 0)  # in every other profile, none
+    zeros = x.net.tensor(0, x.dtype).expand((added, x.shape[1]))
+    return product(concat([x, zeros], 0)).narrow(0, 0, rows)
