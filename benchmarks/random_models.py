@@ -13,7 +13,7 @@ from rig.tables import grid
 
 #: Seeds that have led to a workaround no longer test the compiler, so move on after each.
 FIRST_SEED, MODELS = 10000, 300
-MODES = {"checked": ("Default", []), "unchecked": ("`verify=False`", ["--no-verify"])}
+MODES = {"checked": "Default", "unchecked": "`verify=False`"}
 COLUMNS = {
     "models": "Models",
     "wrong": "Wrong",
@@ -28,15 +28,14 @@ COLUMNS = {
 def measure() -> None:
     """The second mode takes the first one's plans and kernels from the cache, but no repairs."""
     folder = Path(tempfile.mkdtemp())
-    for mode, (_, flags) in MODES.items():
-        path = folder / f"{mode}.json"
-        settings: dict[str, object]
-        settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 300}
-        # The fuzzer stops a little before the run does, so that it can write its counts.
-        settings |= {"seconds": seconds_left() - 5, "cache": folder / "cache", "json": path}
-        line = [sys.executable, "-m", "tests.fuzz", *(f"--{k}={x}" for k, x in settings.items())]
-        subprocess.run([*line, *flags], cwd=Path(__file__).parents[1])
-        found = json.loads(path.read_text())
+    settings: dict[str, object]
+    settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 400}
+    # The fuzzer stops a little before the run does, so that it can write its counts.
+    path = folder / "fuzz.json"
+    settings |= {"seconds": seconds_left() - 5, "cache": folder / "cache", "json": path}
+    line = [sys.executable, "-m", "tests.fuzz", *(f"--{k}={x}" for k, x in settings.items())]
+    subprocess.run([*line, "--both"], cwd=Path(__file__).parents[1])
+    for mode, found in json.loads(path.read_text()).items():
         amiss = {x["seed"]: x["verdict"] for x in found["outcomes"] if x["verdict"] != "right"}
         note(**{mode: found["counts"] | {"amiss": amiss}}, first_seed=FIRST_SEED)
 
@@ -46,6 +45,6 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
 
 
 def table(rows: Rows) -> str:
-    found = ((label, rows["both"].get(mode)) for mode, (label, _) in MODES.items())
+    found = ((label, rows["both"].get(mode)) for mode, label in MODES.items())
     body = ([label, *(counts[name] for name in COLUMNS)] for label, counts in found if counts)
     return grid(["", *COLUMNS.values()], body)

@@ -66,5 +66,7 @@ def test_the_command_sums_up_when_time_runs_out(tmp_path):
     options = ["--models", "3", "--seconds", "0.1", "--json", tmp_path / "fuzz.json"]
     command = [sys.executable, "-m", "tests.fuzz", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.stdout.startswith("INTERRUPTED 0\nSUMMARY models=0 right=0"), done.stderr
-    assert json.loads((tmp_path / "fuzz.json").read_text())["counts"]["unfinished"] == 3
+    assert done.stdout.startswith("INTERRUPTED checked 0 1 2\nSUMMARY checked models=0"), (
+        done.stderr
+    )
+    assert json.loads((tmp_path / "fuzz.json").read_text())["checked"]["counts"]["unfinished"] == 3

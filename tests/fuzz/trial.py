@@ -16,6 +16,8 @@ from .blocks import LeftToPyTorch
 from .cases import MODES, generate
 from .judge import fault
 
+PASSES = {"checked": {}, "unchecked": {"verify": False}}
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -30,6 +32,11 @@ class Outcome:
     fallbacks: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     seconds: float = 0
+
+
+def run_pass(job, **settings):
+    label, seed = job
+    return run_seed(seed, **settings, **PASSES[label])
 
 
 def run_seed(seed, small=False, keep=None, **options):
