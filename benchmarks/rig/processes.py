@@ -156,10 +156,22 @@ def alone(seconds: float = 60) -> Iterator[None]:
     _link.pipe.recv()
     _is_alone = True
     try:
+        _await_idle_gpu()
         yield
     finally:
         _is_alone = False
         _link.pipe.send(("together", {}))
+
+
+def _await_idle_gpu() -> None:
+    """The GPU goes on with what a stopped process has queued, and takes turns with that."""
+    if not torch.cuda.is_initialized():
+        return
+    x, prompt = torch.zeros(1, device="cuda"), 0
+    while prompt < 20:
+        start = time.perf_counter()
+        x.add_(1).item()
+        prompt = prompt + 1 if time.perf_counter() - start < 1e-3 else 0
 
 
 def clock() -> float:
