@@ -1,5 +1,6 @@
 """Makes up inputs for a profile, to warm up, time or check with."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 
 from trtcompile.profiles.input import Shape
 from trtcompile.profiles.table import ProfileTable
+
+#: Values repeat after this many, a prime. Drawing a whole KV cache on the CPU would take seconds.
+_MAX_DRAWN = 1_000_003
 
 
 def made_up(
@@ -24,7 +28,10 @@ def made_up(
             values.append(shape[0])
             continue
         if spec.dtype.is_floating_point or spec.dtype.is_complex:
-            value = floats(shape, generator=generator, device="cpu")
+            count = math.prod(shape)
+            drawn = floats(min(count, _MAX_DRAWN), generator=generator, device="cpu")
+            repeated = drawn.to(device, spec.dtype).repeat(count // _MAX_DRAWN + 1)
+            value = repeated[:count].view(shape)
         else:
             value = integers(shape) if integers else torch.full(shape, spec.dtype == torch.bool)
         values.append(value.to(device, spec.dtype))
