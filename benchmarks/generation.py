@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from rig.measures import error, median_us, noting_gpu_bytes, timed
+from rig.measures import MAX_ERROR, error, median_us, noting_gpu_bytes, timed
 from rig.peers import Job, inductor_best
 from rig.processes import Task, alone, note
 from rig.records import Rows
@@ -18,7 +18,7 @@ import trtcompile
 PROMPT, LONG_PROMPT, NEW_TOKENS, QUEUED, BATCHES = 128, 512, 128, 32, (1, 16)
 #: The size, and the arguments of `compile_generator`.
 GENERATORS = {
-    # The benchmark's own check saves minutes at this size.
+    # Checking takes minutes at this size, and `stepping` compares with eager anyway.
     "8b": ("8b", {"max_length": 1024, "shapes": [(1, 1, 512), (1, 512, 512)], "verify": False}),
     "batch": ("1b", {"max_length": 1024, "max_batch_size": max(BATCHES)}),
     "long": ("1b", {"max_length": 16384}),
@@ -93,7 +93,8 @@ def inductor(size: str) -> None:
     job = Job(workload, workload.model(), [workload.calls["decode"]()], 0)
     expected = job.model(*job.calls[0]).clone()
     step = functools.partial(inductor_best(job), *job.calls[0])
-    note(error=error(step(), expected))
+    note(error=(found := error(step(), expected)))
+    assert found <= MAX_ERROR[workload.dtype], "Inductor's result is wrong"
     with alone():
         note(decode_us=median_us(step), queued_us=queued_us(step))
 

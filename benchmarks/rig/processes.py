@@ -167,11 +167,11 @@ def _await_idle_gpu() -> None:
     """The GPU goes on with what a stopped process has queued, and takes turns with that."""
     if not torch.cuda.is_initialized():
         return
-    x, prompt = torch.zeros(1, device="cuda"), 0
-    while prompt < 20:
+    x, quick_runs = torch.zeros(1, device="cuda"), 0
+    while quick_runs < 20:
         start = time.perf_counter()
         x.add_(1).item()
-        prompt = prompt + 1 if time.perf_counter() - start < 1e-3 else 0
+        quick_runs = quick_runs + 1 if time.perf_counter() - start < 1e-3 else 0
 
 
 def clock() -> float:
