@@ -115,4 +115,4 @@ def test_a_long_float16_sum():
     model, x = nn.Conv2d(1024, 32, 3).half(), torch.randn(2, 1024, 6, 6).half()
     exact = F.conv2d(x.double(), model.weight.double(), model.bias.double())
     actual = compile_model(model, [x])(x.to(DEVICE)).cpu()
-    assert (actual - exact).norm() < 2.5e-3 * exact.norm()  # as one sum, it is off by 3.5e-3
+    assert (actual - exact).norm() < 2.5e-3 * exact.norm()  # as one sum, it is off by 3e-3

@@ -83,9 +83,12 @@ def conv(
     is_small = shape != out.shape or any(_can_be_below(n, span) for n, span, d in axes if d > 1)
     is_grouped = groups > 1 and weight.shape[1] != 1
     is_risky = is_small and is_grouped and target.has(Quirk.GROUPS_OF_SMALL_IMAGES)
-    parts = 1 if groups > 1 or is_small else _parts_of_sum(x, weight)
-    build = _layer_in_parts if parts > 1 else _layer_for_each_group if is_risky else _layer
-    layer = functools.partial(build, "convolution_nd", x, weight, bias, max(groups, parts))
+    operands = "convolution_nd", x, weight, bias
+    # The parts of a sum become groups, which are unsafe for a small image.
+    if groups == 1 and not is_small and (parts := _parts_of_sum(x, weight)) > 1:
+        layer = functools.partial(_layer_in_parts, *operands, parts)
+    else:
+        layer = functools.partial(_layer_for_each_group if is_risky else _layer, *operands, groups)
     steps = [1] * x.ndim
     if space_to_depth.is_taken(x, weight, stride, dilation, groups):
         blocks, kernel = space_to_depth.rearranged(x, weight, stride[0], before, shape)
@@ -108,7 +111,10 @@ def _is_linear(x: Tensor, weight: Tensor, groups: int) -> bool:
 
 
 def _parts_of_sum(x: Tensor, weight: Tensor) -> int:
-    """The error of a float16 sum grows with the root of its length."""
+    """Into how many parts to divide the input channels, each a multiple of 8 for fast kernels.
+
+    TensorRT sums a float16 convolution in float16, with an error that grows with the sum's length.
+    """
     target = x.net.target
     if x.dtype != torch.float16 or weight.value is None or weight.value.shape[1] % 16:
         return 1
@@ -118,7 +124,6 @@ def _parts_of_sum(x: Tensor, weight: Tensor) -> int:
     pays = pays and target.has(Quirk.FLOAT16_CONVOLUTION_SUMS)
     if not x.net.takes("convolution.sum", "parts", by_default=pays):
         return 1
-    # The fastest kernels take channels in eights.
     counts = [count for count in range(2, _MAX_PARTS + 1) if channels % (8 * count) == 0]
     return next((count for count in counts if count >= wanted), counts[-1])
 
@@ -198,7 +203,11 @@ def _layer_for_each_group(
 def _layer_in_parts(
     kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, *settings: Any
 ) -> Tensor:
-    """Takes the arguments of `_layer`. Each group computes all channels from some of the inputs."""
+    """Takes the arguments of `_layer`, with `parts` for its groups.
+
+    Each group computes every output channel from its share of the input channels, and the groups'
+    results are added in float32.
+    """
     assert weight.value is not None
     *window, shape = settings
     axis = len(shape) - weight.ndim + 1

@@ -103,7 +103,10 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return parts.total(products).precise()
 
     def dequantized_first(rows: Tensor) -> Tensor:
-        """A factor that is known only at run time keeps the dequantizing out of the matmul."""
+        """A factor that is known only at run time keeps the dequantizing out of the matmul.
+
+        Weights that the builder would fold have such a factor already.
+        """
         floats = matrix(x.dtype)
         floats = floats if would_fold else floats * where(_never(x), 2, net.tensor(1, x.dtype))
         return parts.total(parts.split(rows).matmul(floats, transpose=True)).precise()

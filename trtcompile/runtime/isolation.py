@@ -55,7 +55,7 @@ class Trial:
         self._executor.run(zeros(self._table, call.shapes, self._placement.device), call.profile)
 
     def expect(self, call: Shapes) -> None:
-        """Only a worker can prepare a call while its caller does something else."""
+        """Does nothing: in this process, kernels cannot compile while the caller goes on."""
 
     def kernels(self) -> bytes:
         return self._executor.kernels()
@@ -159,7 +159,7 @@ def _ask(method: Callable[..., Any], *args: Any) -> Any:
 
 
 def _rehearse_quietly(call: Shapes) -> None:
-    """The call itself will meet the same error, unless PyTorch refuses it and it is not made."""
+    """Drops errors: the checked call at these shapes follows, and reports them against itself."""
     with contextlib.suppress(TrtCompileError, torch.OutOfMemoryError):
         if _trial:
             _trial.rehearse(call)

@@ -47,10 +47,10 @@ class KernelFarm:
     deliver: Callable[[bytes], None]
 
     def assisting(self, calls: Sequence[Shapes | None], is_slow: bool = False) -> Iterator[int]:
-        """Yields the index of each call, for the caller to make. It prepares those not None.
+        """Yields the index of each call, for the caller to make. Workers prepare those not None.
 
-        It does so for all later ones as soon as a call proves slow, so that an engine whose kernels
-        are cached starts no worker. If that is known, it works while the caller makes a first call.
+        They start once a call has proved slow, so an engine whose kernels are cached starts none.
+        With `is_slow`, and None for the first call, they start at once and work during that call.
         """
         can_help, first = self.device.type == "cuda", 0
         if can_help and is_slow and any(calls) and not calls[0]:
@@ -73,6 +73,7 @@ class KernelFarm:
             self.deliver(kernels)
 
     def _kernels_of(self, calls: Sequence[Shapes], busy_workers: int) -> list[bytes]:
+        """Each worker's kernels. It starts none unless two can work, with those already busy."""
         engine, pending = self.engine(), collections.deque(calls)
 
         def work() -> bytes:

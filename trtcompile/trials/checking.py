@@ -31,7 +31,8 @@ from trtcompile.trials.probes import (
 #: Where each profile is compared with PyTorch, and those places that a saved file repeats.
 _LIVE, _SAVED = ("opt", "min", BETWEEN, "max", EDGES), ("opt", BETWEEN)
 _MIN, _MAX = "the min of", "the max of"
-#: The kernels of this many ops take longer than more workers take to start, with a plan this small.
+#: From this many ops on, compiling kernels takes longer than starting more workers to share it.
+#: Each of those holds a copy of the plan, which therefore may have only this many bytes.
 _SLOW_OPS, _MAX_SHARED_PLAN = 100, 512 << 20
 
 

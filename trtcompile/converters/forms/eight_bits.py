@@ -7,7 +7,8 @@ from trtcompile.target.library import trt, trt_dtype
 from trtcompile.target.quirks import Quirk
 
 FP8 = torch.float8_e4m3fn
-#: Each term holds four more bits of a number.
+#: How many fp8 numbers add up to one of each type. Each holds four bits of it, so the remainder
+#: after one is scaled up by 16 for the next.
 _TERMS, _TERM_RATIO = {torch.bfloat16: 2, torch.float16: 3}, 16
 
 
@@ -37,6 +38,7 @@ def product_in_terms(x: Tensor, stored: Tensor) -> Tensor:
     """Writes each half-precision row as a sum of fp8 rows, and multiplies all of those at once."""
     count, rows, y = _TERMS[x.dtype], x.shape[0], x.precise()
     largest = abs(y).reduce("MAX", [1], keepdim=True)
+    # The floor keeps the step a normal float32 for a row of zeros.
     step = largest.binary("MAX", torch.finfo(torch.float32).tiny * 2**16) / torch.finfo(FP8).max
     terms = [y / step]
     while len(terms) < count:

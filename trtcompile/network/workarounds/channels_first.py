@@ -8,6 +8,7 @@ from trtcompile.target.quirks import Quirk
 
 
 def permuted(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """`x.permute(dims)`. Any earlier softmax in the network is taken for attention."""
     moves_channels = x.ndim > 2 and [x.axis(dim) for dim in dims[:2]] == [0, x.ndim - 1]
     varies = not all(isinstance(size, int) for size in x.shape)
     is_risky = moves_channels and varies and x.dtype in HALF_TYPES and x.value is None
