@@ -45,7 +45,7 @@ class Engine::State {
   State(std::string_view plan_bytes, std::shared_ptr<Workspace::State> shared,
         const Options& options)
       : workspace(std::move(shared)),
-        plan(plan_bytes, options),
+        plan(plan_bytes, options, workspace->context),
         nvtx_verbosity(plan.engine().profiling_verbosity()),
         spec_(plan.spec()),
         use_graphs_(options.max_cuda_graphs > 0 && !plan.why_no_graph()),

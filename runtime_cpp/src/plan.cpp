@@ -4,8 +4,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "cuda.h"
-
 namespace trtcompile {
 namespace {
 
@@ -110,8 +108,9 @@ std::vector<Binding> match_bindings(const EngineSpec& spec, const std::vector<Bi
   return matched;
 }
 
-LoadedPlan::LoadedPlan(std::string_view plan, const Options& options)
-    : engine_(plan, options.specialize_kernels, options.kernels),
+LoadedPlan::LoadedPlan(std::string_view plan, const Options& options, cuda::Context device)
+    : device_(device),
+      engine_(plan, options.specialize_kernels, options.kernels),
       streams_weights_(options.weight_budget && engine_.limit_weights(*options.weight_budget)),
       spec_(options.spec ? *options.spec : read_spec(engine_)),
       fixed_(options.spec ? options.fixed_shapes : read_fixed_shapes(engine_)),
@@ -155,6 +154,8 @@ size_t LoadedPlan::scratch_bytes(int profile) const {
 
 Context LoadedPlan::create(int profile, Stream stream) const {
   Context created(engine_.create_context(), engine_.scratch_bytes(profile));
+  created.aux_streams.resize(engine_.num_aux_streams());
+  for (cuda::Handle& aux : created.aux_streams) aux = cuda::create_stream(device_);
   created.handle.set_profile(profile, stream);
   cuda::synchronize(stream);  // setting a profile may queue copies, which every stream must see
   return created;
@@ -208,7 +209,9 @@ void LoadedPlan::enqueue(Context& context, const std::vector<Input>& tensors, st
     std::byte* slot = scratch + aligned(context.scratch_bytes) + kAlignment * index;
     context.handle.set_address(bindings_[index].name, byte_size(shape, dtype) ? data : slot);
   }
-  context.handle.enqueue(spec_.name, stream);
+  std::vector<Stream> aux;
+  for (const cuda::Handle& each : context.aux_streams) aux.push_back(each.get());
+  context.handle.enqueue(spec_.name, stream, std::move(aux));
 }
 
 }  // namespace trtcompile

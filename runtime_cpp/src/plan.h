@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 
+#include "cuda.h"
 #include "tensorrt.h"
 #include "trtcompile/engine.h"
 
@@ -16,6 +17,8 @@ struct Context {
   Context(tensorrt::Context handle, size_t scratch_bytes)
       : handle(std::move(handle)), scratch_bytes(scratch_bytes) {}
 
+  /// TensorRT's own are blocking: while one is captured, no thread can use the default stream.
+  std::vector<cuda::Handle> aux_streams;
   tensorrt::Context handle;
   size_t scratch_bytes;  // TensorRT's own part
   /// Held beside each CUDA graph, to keep the context that it was captured from.
@@ -28,7 +31,7 @@ struct Context {
 /// A `profile` here is one of the plan's, as plan_profile() gives it.
 class LoadedPlan {
  public:
-  LoadedPlan(std::string_view plan, const Options& options);
+  LoadedPlan(std::string_view plan, const Options& options, cuda::Context device);
 
   const tensorrt::Engine& engine() const { return engine_; }
   const EngineSpec& spec() const { return spec_; }
@@ -56,6 +59,7 @@ class LoadedPlan {
  private:
   Context create(int profile, Stream stream) const;
 
+  cuda::Context device_;
   tensorrt::Engine engine_;
   bool streams_weights_;
   EngineSpec spec_;

@@ -53,6 +53,7 @@ constexpr Method<19, int32_t(Name)> io_mode;
 constexpr Method<25, Dims(Name, int32_t, int32_t)> profile_shape;
 constexpr Method<26, int32_t()> num_bindings;
 constexpr Method<27, Name(int32_t)> binding_name;
+constexpr Method<29, int32_t()> num_aux_streams;
 constexpr Method<38, int64_t()> streamable_bytes;
 constexpr Method<40, bool(int64_t)> set_weight_budget;
 constexpr Method<45, int64_t(int32_t)> scratch_bytes;
@@ -75,6 +76,7 @@ constexpr Method<21, Dims(Name)> shape;
 constexpr Method<23, bool(Name, const void*)> set_address;
 constexpr Method<36, bool(Stream)> enqueue;
 constexpr Method<39, bool(int32_t)> set_nvtx_verbosity;
+constexpr Method<41, void(Stream*, int32_t)> set_aux_streams;
 constexpr Method<48, void(void*, int64_t)> set_scratch;
 }  // namespace context
 namespace cache {
@@ -223,8 +225,11 @@ void Context::set_scratch(void* address, size_t bytes) {
   });
 }
 
-void Context::enqueue(const std::string& engine_name, Stream stream) {
-  checked("run " + engine_name, [&] { return context::enqueue(handle_, stream); });
+void Context::enqueue(const std::string& engine_name, Stream stream, std::vector<Stream> aux) {
+  checked("run " + engine_name, [&] {
+    if (!aux.empty()) context::set_aux_streams(handle_, aux.data(), aux.size());
+    return context::enqueue(handle_, stream);
+  });
 }
 
 Engine::Engine(std::string_view plan, bool specialize_kernels, std::string_view kernels) {
@@ -255,6 +260,8 @@ std::string Engine::name() const {
 }
 
 int Engine::num_profiles() const { return engine::num_profiles(engine_); }
+
+int Engine::num_aux_streams() const { return engine::num_aux_streams(engine_); }
 
 int Engine::profiling_verbosity() const { return engine::profiling_verbosity(engine_); }
 

@@ -36,7 +36,8 @@ class Context {
   Shape output_shape(const std::string& name) const;
   void set_address(const std::string& name, const void* address);
   void set_scratch(void* address, size_t bytes);
-  void enqueue(const std::string& engine_name, Stream stream);
+  /// Work that may overlap forks from `stream` to the `aux` streams, and joins it again.
+  void enqueue(const std::string& engine_name, Stream stream, std::vector<Stream> aux);
 
  private:
   Handle handle_;
@@ -59,6 +60,7 @@ class Engine {
   /// That of the network that it was built from.
   std::string name() const;
   int num_profiles() const;
+  int num_aux_streams() const;
   int profiling_verbosity() const;
   size_t scratch_bytes(int profile) const;
   /// Must precede every context, and adds to the scratch. Returns whether weights are streamed.

@@ -41,7 +41,8 @@ void Context::set_scratch(void* address, size_t bytes) {
   handle_->scratch_bytes = bytes;
 }
 
-void Context::enqueue(const std::string&, Stream stream) {
+void Context::enqueue(const std::string&, Stream stream, std::vector<Stream> aux) {
+  if (aux.size() != 1) throw TensorRTError("Enqueued without an auxiliary stream.");
   if (!stream) throw TensorRTError("Enqueued on the default stream.");
   const auto step = [bound = *handle_] {
     const auto floats = [&](const char* name) {
@@ -60,6 +61,7 @@ void Context::enqueue(const std::string&, Stream stream) {
 Engine::Engine(std::string_view, bool, std::string_view) {}
 std::string Engine::name() const { return host_device::network_name; }
 int Engine::num_profiles() const { return host_device::num_profiles; }
+int Engine::num_aux_streams() const { return 1; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes(int profile) const { return profile == 1 ? 100000 : 1000; }
 bool Engine::limit_weights(size_t bytes) { return bytes < host_device::kWeightBytes; }

@@ -74,7 +74,7 @@ void Context::set_address(const std::string& name, const void* address) {
 }
 void Context::set_scratch(void*, size_t) {}
 
-void Context::enqueue(const std::string&, Stream) {
+void Context::enqueue(const std::string&, Stream, std::vector<Stream>) {
   host_device::enqueue([bound = *handle_] {
     for (const auto& [name, output] : evaluate(bound, true)) {
       std::memcpy(bound.addresses.at(name), output.bytes.data(), output.bytes.size());
@@ -95,6 +95,7 @@ Engine::Engine(std::string_view plan, bool, std::string_view kernels) {
 
 std::string Engine::name() const { return ""; }
 int Engine::num_profiles() const { return engine_->num_profiles; }
+int Engine::num_aux_streams() const { return 1; }
 int Engine::profiling_verbosity() const { return 0; }
 size_t Engine::scratch_bytes(int) const { return 1000; }
 bool Engine::limit_weights(size_t bytes) { return bytes < host_device::kWeightBytes; }

@@ -5,12 +5,16 @@ import itertools
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import contract
 import pytest
 import torch
 from contract import CALLS, Dense, build, check, gpu, gpu_runtimes, models, repeat, rows
+from harness import assert_close, compile_model
+from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 import trtcompile
 from trtcompile import torch_internals
@@ -62,6 +66,24 @@ def test_another_thread_may_synchronize(runtime, kind, caplog):
         done.set()
         thread.join()
     assert not errors and "CUDA graph" not in caplog.text
+
+
+@gpu_runtimes
+@torch.no_grad()
+def test_the_default_stream_stays_usable_while_a_forking_engine_is_captured(runtime):
+    block = BasicBlock(32, 64, 2, nn.Conv2d(32, 64, 1, 2))
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), block).cuda().half().eval()
+    x, count = torch.randn(1, 32, 32, 32).cuda().half(), torch.zeros(1).cuda()
+    fast = compile_model(model, [x], runtime=runtime)
+    assert b"n_streams = 2" in fast.engines[0].plan
+    fast.warmup()
+    capture = torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed")
+    with ThreadPoolExecutor(1) as pool, capture:
+        result = fast(x)
+        pool.submit(count.add_, 1).result()
+    graph.replay()
+    assert_close(result, model(x))
+    assert count.item() == 1
 
 
 @contextlib.contextmanager

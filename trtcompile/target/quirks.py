@@ -271,6 +271,11 @@ class Quirk(enum.Enum):
         "Synchronizes the device when it is given the default stream",
         "Enqueues on a private stream, ordered by events",
     )
+    BLOCKING_AUX_STREAMS = Record(
+        "limit",
+        "Forks work to blocking streams, whose capture fails other threads on the default stream",
+        "Gives each context non-blocking streams",
+    )
     METADATA_IN_PLANS = Record(
         "limit", "Copies layer metadata into every plan", "Leaves out source paths unless asked"
     )

@@ -36,6 +36,8 @@ class Context:
 
     handle: Any
     profile: int
+    #: TensorRT's own are blocking: while one is captured, no thread can use the default stream.
+    aux_streams: list[cuda.Stream]
     lease: Lease = field(default_factory=Lease)
     shapes: list[Any] | None = None
     shape_changes: int = 0
@@ -157,6 +159,8 @@ class LoadedPlan:
                 # An empty tensor has no address, but TensorRT wants one.
                 address = address or slots + ALIGNMENT * index
                 _require(handle.set_tensor_address(name, address), f"bind {name}")
+            if context.aux_streams:
+                handle.set_aux_streams([x.handle for x in context.aux_streams])
             _require(handle.execute_async_v3(stream), f"run {self._spec.name}")
 
     def _spare_slots(self, profile: int) -> int:
@@ -168,7 +172,7 @@ class LoadedPlan:
             _require(handle, "create a context")
             _require(handle.set_optimization_profile_async(profile, idle.handle), "set a profile")
         idle.synchronize()  # setting a profile may queue copies
-        return Context(handle, profile)
+        return Context(handle, profile, [cuda.Stream() for _ in range(self.engine.num_aux_streams)])
 
 
 def _require(result: object, action: str) -> None:
