@@ -1,6 +1,6 @@
 """Times from `compile` to a first result on each profile, with checking and without.
 
-Each case runs with empty caches, and then in a new process with the ones that this left.
+Each case runs with empty caches, and then in new processes with the ones that this left.
 """
 
 import argparse
@@ -13,6 +13,8 @@ from rig.tables import Figure, figures
 from rig.workloads import TWO_PROFILES
 
 MODES = {"checked": None, "unchecked": False}
+#: A run on a cache hit takes only seconds, so noise matters, and the fastest of these counts.
+CACHED = ("cached", "cached 2", "cached 3")
 
 
 def first_results(name: str, verify: bool | None, label: str) -> None:
@@ -25,7 +27,7 @@ def first_results(name: str, verify: bool | None, label: str) -> None:
 
 
 def measure(name: str, verify: bool | None) -> None:
-    for label in ("cold", "cached"):
+    for label in ("cold", *CACHED):
         in_new_process(first_results, name, verify, label)
 
 
@@ -40,8 +42,8 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
 def table(rows: Rows) -> str:
     found = []
     for name in TWO_PROFILES:
-        checked = rows[f"{name}/checked"]
-        for label, words, goal in (("cold", "empty caches", 1.5), ("cached", "cache hit", 1)):
-            ratio = checked[label] / checked.beside(f"{name}/unchecked")[label]
-            found.append(Figure(f"{name}, {words}: checked / unchecked", ratio, goal))
+        pair = (checked := rows[f"{name}/checked"]), checked.beside(f"{name}/unchecked")
+        for labels, words, goal in ((["cold"], "empty caches", 1.5), (CACHED, "cache hit", 1)):
+            ours, plain = (min(row[label] for label in labels) for row in pair)
+            found.append(Figure(f"{name}, {words}: checked / unchecked", ours / plain, goal))
     return figures(*found)
