@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from rig.measures import MAX_ERROR, error, median_us, noting_gpu_bytes, timed
+from rig.measures import allowed_error, error, median_us, noting_gpu_bytes, timed
 from rig.peers import Job, inductor_best
 from rig.processes import Task, alone, note
 from rig.records import Rows
@@ -91,10 +91,11 @@ def theirs(rows: int) -> None:
 def inductor(size: str) -> None:
     workload = decoder(size)
     job = Job(workload, workload.model(), [workload.calls["decode"]()], 0)
+    allowed = allowed_error(job.model, job.calls, workload.dtype)
     expected = job.model(*job.calls[0]).clone()
     step = functools.partial(inductor_best(job), *job.calls[0])
-    note(error=(found := error(step(), expected)))
-    assert found <= MAX_ERROR[workload.dtype], "Inductor's result is wrong"
+    note(error=(found := error(step(), expected)), allowed_error=allowed)
+    assert found <= allowed, "Inductor's result is wrong"
     with alone():
         note(decode_us=median_us(step), queued_us=queued_us(step))
 

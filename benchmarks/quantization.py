@@ -19,14 +19,15 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
 
 
 def table(rows: Rows) -> str:
-    """Rounding can take a deep random model far from eager, so a speed stands beside its error."""
     found = []
     for mode in QUANTIZED:
         row = rows[f"{NAME}/trtcompile-{mode}"]
         for label in WORKLOADS[NAME].calls:
-            ours, plain = row[f"us {label}"], comparison.us(row.beside(f"{NAME}/{PLAIN}"), label)
+            ours, plain = (comparison.us(x, label) for x in (row, row.beside(f"{NAME}/{PLAIN}")))
             words, goal = "times as fast as bfloat16", GOALS.get((mode, label))
             found.append(Figure(f"{mode}, {label}: {words}", plain / ours, at_least=goal))
-        limit = row.get("allowed_error")
-        found.append(Figure(f"{mode}: error on random weights", row["error"], limit))
+        words, limit = "error against eager on the rounded weights", row.get("allowed_error")
+        found.append(Figure(f"{mode}: {words}", row["error"], limit))
+        size = row["plan_bytes"] / row["weight_bytes"]
+        found.append(Figure(f"{mode}: plan / bfloat16 weights", size))
     return "\n\n".join(filter(None, [comparison.times(rows, WORKLOADS), figures(*found)]))

@@ -7,17 +7,21 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rig.measures import MAX_ERROR, error, median_us, noting_gpu_bytes, synchronize
-from rig.peers import PEERS, TUNING_WORKERS, Job
+from torch import nn
+
+from rig.measures import allowed_error, error, median_us, noting_gpu_bytes, synchronize
+from rig.peers import PEERS, QUANTIZED, TUNING_WORKERS, Job
 from rig.processes import Task, alone, note
 from rig.records import Row, Rows
 from rig.tables import grid, number
 from rig.workloads import Workload
+from trtcompile.lowering.quantization.rounding import quantized
+from trtcompile.options import Options
 
 #: The label of one call of each shape, in turn.
 IN_TURN = "in turn"
-#: By a part of the peer's name. Random weights lose more to rounding than trained ones.
-_MAX_QUANTIZED_ERROR = {"int8": 0.15, "fp8": 0.6, "int4": 1.0}
+#: Eager is given a quantized peer's rounded weights, but does not round activations as it does.
+_MAX_ERROR_OF_ROUNDED_ACTIVATIONS = 0.6
 
 
 def tasks(workloads: Mapping[str, Workload], options: argparse.Namespace) -> dict[str, Task]:
@@ -40,30 +44,42 @@ def _is_for_one_shape(peer: str) -> bool:
     return "inductor" in peer or "fixed" in peer
 
 
+def _quantization(peer: str) -> dict[str, Any]:
+    return QUANTIZED.get(peer.removeprefix("trtcompile-"), {})
+
+
 def _needs(workload: Workload, peer: str) -> tuple[int, float]:
     """Cores and gigabytes. Compiling holds the model, its joined weights and an engine."""
     weights = workload.gigabytes
     if "tuned" in peer:
         return TUNING_WORKERS, 5 + 2.6 * weights + TUNING_WORKERS * (1 + weights)
-    if any(name in peer for name in _MAX_QUANTIZED_ERROR):
+    if _quantization(peer):
         return 1, 5 + 2 * weights
     return 1, 5 + 2.6 * weights if "trtcompile" in peer else 3 + 1.3 * weights
 
 
 def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: float) -> None:
     job = Job(workload, workload.model(), [workload.calls[x]() for x in labels], tuning_budget)
+    allowed = allowed_error(job.model, job.calls, workload.dtype)
     expected = [job.model(*call).clone() for call in job.calls]
     run = PEERS[peer](job)
+    if options := _quantization(peer):
+        _round_weights(job.model, Options.parse(options))
+        expected = [job.model(*call).clone() for call in job.calls]
+        allowed = _MAX_ERROR_OF_ROUNDED_ACTIVATIONS if "activation_dtype" in options else allowed
     pairs = zip(job.calls, expected, strict=True)
     # By the fourth call, every peer has captured its graph.
     found = max([error(run(*call), wanted) for call, wanted in pairs for _ in range(4)])
-    quantized = (limit for name, limit in _MAX_QUANTIZED_ERROR.items() if name in peer)
-    allowed = max([MAX_ERROR[workload.dtype], *quantized])
     note(error=found, allowed_error=allowed, is_wrong=found > allowed)
     _time(run, job, labels)
     if hasattr(run, "serving_stats"):
         with noting_gpu_bytes(run, besides=sum(x.nbytes for x in run.buffers())):
             del run
+
+
+def _round_weights(model: nn.Module, options: Options) -> None:
+    for weight in (x.weight for x in model.modules() if isinstance(x, nn.Linear)):
+        weight.copy_(quantized(weight, options).dequantized(weight.dtype))
 
 
 def _time(run: Any, job: Job, labels: list[str]) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from rig.processes import alone, clock, note
-from rig.workloads import DEVICE
+from rig.workloads import DEVICE, Call
 
 #: A timing takes at least this many calls and this long. The first quarter only warms the GPU.
 MIN_CALLS, MIN_SECONDS = 16, 0.2
-#: The `error` above which a result is wrong. In bfloat16, eager itself is 2% from float32.
+#: The `error` above which a result is wrong.
 MAX_ERROR = {torch.float32: 0.02, torch.float16: 0.02, torch.bfloat16: 0.06}
 
 synchronize = torch.get_device_module(DEVICE).synchronize
@@ -57,6 +57,19 @@ def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The norm of the difference, as a share of that of `expected`. For a NaN it is huge."""
     norm = expected.double().norm().clamp_min(1e-6)
     return ((actual.double() - expected.double()).norm() / norm).nan_to_num(1e30, 1e30).item()
+
+
+def allowed_error(model: torch.nn.Module, calls: list[Call], dtype: torch.dtype) -> float:
+    """In bfloat16 it grows with a model's depth: to twice eager's own distance from float32."""
+    if dtype != torch.bfloat16:
+        return MAX_ERROR[dtype]
+    with alone():  # since the weights take twice their memory
+        wide = [[x.float() if x.is_floating_point() else x for x in call] for call in calls]
+        exact = [model.float()(*call) for call in wide]
+        model.to(dtype)
+        torch.cuda.empty_cache()
+    own = max(error(model(*call), wanted) for call, wanted in zip(calls, exact, strict=True))
+    return max(MAX_ERROR[dtype], 2 * own)
 
 
 def used_bytes() -> int:

@@ -51,7 +51,7 @@ def quantize_weights(graph: fx.Graph, options: Options, keep: kinds.Predicate) -
     made: dict[Any, LowBit | str] = {}
     for site, weight in reversed(chosen):  # so that no site's input has been replaced yet
         if (key := identity(weight)) in layers:
-            matrix = made[key] = made.get(key) or _quantized(weight, options)
+            matrix = made[key] = made.get(key) or quantized(weight, options)
             if isinstance(matrix, str):
                 note_in_floats(site.node, f"its weight is stored in floats: {matrix}")
             else:
@@ -82,7 +82,7 @@ def _is_spared(node: fx.Node, options: Options) -> bool:
     return is_within(path, options.unquantized_modules)
 
 
-def _quantized(weight: torch.Tensor, options: Options) -> LowBit | str:
+def quantized(weight: torch.Tensor, options: Options) -> LowBit | str:
     """Rounded to the nearest level, or why it cannot be."""
     dtype: Any = options.weight_dtype
     columns = weight.shape[1]
