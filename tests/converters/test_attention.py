@@ -89,6 +89,32 @@ def test_grouped_keys_in_a_long_cache_with_gaps(dtype):
             assert_matches(fast, attend, (*operands(rows, 512, dtype), visible))
 
 
+@pytest.mark.parametrize("mask", [(2, 1, 5, 9), (2, 4, 5, 9), (4, 1, 9), (2, 1, 1, 9), (5, 9)])
+def test_grouped_keys_with_each_shape_of_mask(mask):
+    def attend(q, k, v, bias):
+        masks = bias, (bias > 0) | (torch.arange(9, device=q.device) == 0)
+        return [F.scaled_dot_product_attention(q, k, v, x, enable_gqa=True) for x in masks]
+
+    check(attend, (*operands(5, 9, torch.half), torch.randn(mask).half()))
+
+
+@pytest.mark.parametrize("batches", [[1, 8], [1, (2, 8, 9)], [(8, 8, 12)]], ids=str)
+def test_one_query_on_few_and_on_many_grouped_keys(batches):
+    def attend(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    def shapes(batch, rows):
+        return (batch, 4, rows, 16), *[(batch, 2, 1024, 16)] * 2, (batch, 1, rows, 1024)
+
+    sizes, types = [*((n, 1) for n in batches), (2, 6)], [*[torch.bfloat16] * 3, torch.bool]
+    by_input = zip(*(shapes(*x) for x in sizes), strict=True)
+    inputs = [ranged(*x, dtype=dtype) for x, dtype in zip(by_input, types, strict=True)]
+    fast = compile_model(attend, inputs)
+    for batch, rows in sizes:
+        *floats, mask = map(torch.randn, shapes(batch if type(batch) is int else batch[2], rows))
+        assert_matches(fast, attend, (*(x.bfloat16() for x in floats), mask > 0))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [4, 13, 20])
 def test_a_head_size_that_is_no_multiple_of_8(dtype, size):

@@ -28,7 +28,7 @@ class Attend(nn.Module):
         self.keys, self.values = (nn.Buffer(torch.randn(1, 2, 512, 16)) for _ in range(2))
 
     def forward(self, query):
-        return F.scaled_dot_product_attention(query, self.keys, self.values)
+        return F.scaled_dot_product_attention(query, self.keys, self.values, enable_gqa=True)
 
 
 class Routed(nn.Module):
@@ -53,7 +53,7 @@ CASES = {
     "linear.int8_operands": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
     "linear.many_rows": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.int8}),
     "linear.fp8_input": (lambda: nn.Linear(512, 16), ROWS, {"weight_dtype": torch.float8_e4m3fn}),
-    "attention": (Attend, [(1, 2, 1, 16), (1, 2, (2, 4, 8), 16)], {}),
+    "attention": (Attend, [(1, 4, 1, 16), (1, 4, (2, 4, 8), 16)], {}),
     "attention.mask": (
         lambda: Function(lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :1].mT > -1)),
         [((1, 2, 3), 2, (2, 4, 8), 16)],

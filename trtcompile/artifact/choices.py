@@ -23,6 +23,8 @@ FORMS = {
     "linear.fp8_input": ("float", "terms"),
     "linear.many_rows": ("fused", "dequantized"),
     "attention.one_query": ("matmul", "reduction"),
+    "attention.one_query_heads": ("repeated", "grouped"),
+    "attention.heads": ("repeated", "grouped"),
     "attention.split_k": ("whole", "split"),
     "attention.mask": ("selected", "added"),
     "rotation.one_token": ("gather", "skipped"),

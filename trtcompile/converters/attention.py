@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count
+from trtcompile.converters.forms.few_rows import SplitK, as_reduction, branched, by_row_count
+from trtcompile.converters.forms.shared_heads import Groups, repeated
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.errors import Unsupported
 from trtcompile.network.network import Network
@@ -35,44 +36,66 @@ def attention(
     if is_causal and mask is not None:
         raise Unsupported("it has both a mask and is_causal")
     query = query * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
-    keys, values = (_repeated(x, query) if enable_gqa else x for x in (key, value))
-    rows = query.shape[-2]
+    keys, values = (repeated(x, query) if enable_gqa else x for x in (key, value))
+    net, rows = out.net, query.shape[-2]
+    is_grouped = keys is not key and key.shape[:-1] == value.shape[:-1]
+    groups = Groups(query, key) if is_grouped else None
+    pays_to_group = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_SHARED_HEADS)
     if is_causal:
-        mask = _causal(out.net, rows, key.shape[-2])
+        mask = _causal(net, rows, key.shape[-2])
 
-    def masked(scores: Tensor, adds: bool = False) -> Tensor:
+    def mask_for(queries: Tensor) -> Tensor | None:
+        """In any profile one branch gets every query and the others none, so all start at row 0."""
         if mask is None:
-            return scores
-        # `by_row_count` builds a one-row and a many-row branch. In any profile one gets every
-        # query and the other gets none, so both can slice the mask from row 0.
+            return None
         part = mask.with_rank(2)
-        part = part if part.shape[-2] != rows else part.narrow(-2, 0, scores.shape[-2])
-        if mask.dtype != torch.bool:
-            return scores + part
-        if adds:
-            return scores + where(part, out.net.tensor(0, scores.dtype), -math.inf)
-        return where(part, scores, -math.inf)
+        return part if part.shape[-2] != rows else part.narrow(-2, 0, queries.shape[-2])
 
-    def for_one(row: Tensor) -> Tensor:
-        weights = masked(as_reduction(row.precise(), keys.precise())).softmax(-1).to(out.dtype)
-        *batch, count, length = weights.shape
-        if values is not value:  # the heads that share values become rows of one product
-            heads = value.shape[-3]
-            weights = weights.reshape((*batch[:-1], heads, batch[-1] // heads * count, length))
+    def by_reduction(row: Tensor) -> Tensor:
+        scores = _masked(as_reduction(row.precise(), keys.precise()), mask_for(row))
+        weights, count = scores.softmax(-1).to(out.dtype), row.shape[-2]
+        weights = groups.join(weights) if groups else weights
         parts = SplitK("attention.split_k", weights, _SPLIT_K_PARTS)
-        result = parts.total(parts.split(weights) @ parts.split(value, -2))
+        result = parts.total(parts.split(weights) @ parts.split(value if groups else values, -2))
         return result.to(out.dtype).reshape(replace(out.shape, len(out.shape) - 2, count))
 
-    def for_several(queries: Tensor) -> Tensor:
+    def by_matmul(row: Tensor) -> Tensor:
+        """With the keys as its rows. TensorRT's fused kernel would walk them on one SM."""
+        assert groups
+        scores = key.matmul(groups.join(row), transpose=True).precise().transpose(-1, -2)
+        weights = _masked(groups.split(scores, row.shape[-2]), mask_for(row)).softmax(-1)
+        return groups.split(groups.join(weights.to(out.dtype)) @ value, row.shape[-2])
+
+    def for_one(row: Tensor) -> Tensor:
+        many = groups.has_many_keys() if groups and pays_to_group else 0
+        if not groups or not net.takes(
+            "attention.one_query_heads", "grouped", by_default=many != 0
+        ):
+            return by_reduction(row)
+        if isinstance(many, int):
+            return by_matmul(row)
+        return branched(row, -2, row.shape[-2] * many, by_matmul, by_reduction)
+
+    def fused(queries: Tensor, keys: Tensor, values: Tensor, part: Tensor | None) -> Tensor:
         """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
         scores = queries.matmul(keys, transpose=True, in_attention=True)
         fixes_one = any(sizes.opt == 1 for sizes in ranges(queries.shape[-2]))
-        if is_causal and fixes_one and out.net.target.has(Quirk.ONE_CAUSAL_QUERY):
+        if is_causal and fixes_one and net.target.has(Quirk.ONE_CAUSAL_QUERY):
             scores = unfused(scores)
-        pays = out.dtype in HALF_TYPES and out.net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
-        is_boolean = mask is not None and mask.dtype == torch.bool
-        adds = is_boolean and out.net.takes("attention.mask", "added", by_default=pays)
-        return masked(scores, adds).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
+        return _masked(scores, part).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
+
+    def for_several(queries: Tensor) -> Tensor:
+        part, count = mask_for(queries), queries.shape[-2]
+        if part is not None and part.dtype == torch.bool:
+            pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
+            if net.takes("attention.mask", "added", by_default=pays):
+                part = where(part, net.tensor(0, out.dtype), -math.inf)
+        if groups and not is_causal:
+            pays = pays_to_group and (mask is None or groups.has_small_mask())
+            if net.takes("attention.heads", "grouped", by_default=pays):
+                part = None if part is None else groups.join_mask(part, count)
+                return groups.split(fused(groups.join(queries), key, value, part), count)
+        return fused(queries, keys, values, part)
 
     result = by_row_count("attention.one_query", query, for_one, for_several)
     if mask is not None and not is_causal:
@@ -88,10 +111,7 @@ def _causal(net: Network, queries: Dim, keys: Dim) -> Tensor:
     return ~(row.unsqueeze(1) < column)
 
 
-def _repeated(heads: Tensor, query: Tensor) -> Tensor:
-    """Each head once for every query head that shares it. At fixed sizes this makes no copy."""
-    if (count := query.shape[-3]) == heads.shape[-3]:
-        return heads
-    spread = heads.unsqueeze(-3)
-    spread = spread.expand(replace(spread.shape, heads.ndim - 2, count // heads.shape[-3]))
-    return spread.reshape(replace(heads.shape, heads.ndim - 3, count))
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return scores
+    return where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask

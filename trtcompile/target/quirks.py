@@ -320,6 +320,10 @@ class Quirk(enum.Enum):
         "Skips the masked blocks of attention only if the mask is added to the scores",
         "Turns a boolean mask into 0 and minus infinity",
     )
+    SLOW_SHARED_HEADS = _speed(
+        "Reads or copies a shared head of keys once for each query head",
+        "Makes those query heads the rows of one matmul, unless the keys are few or the mask large",
+    )
     SLOW_FUSED_ERF = _speed(
         "A matmul takes twice as long with the error function fused into it",
         "Computes a half-precision GELU from tanh of a polynomial, to within 0.00003",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from trtcompile.network.size import larger, splits_at_one
+from trtcompile.network.size import Dim, larger, splits_at_one
 from trtcompile.network.tensor import Tensor, replace, where
 from trtcompile.target.quirks import Quirk
 
@@ -17,8 +17,7 @@ def by_row_count(
     """Uses `one_row` in each profile that fixes the axis at one, and `several_rows` in the others.
 
     For one row, the kernels that TensorRT-RTX generates for a multiply and a reduction beat its
-    matmul kernels, and absorb the neighbouring ops. Both branches go into the network. In any
-    profile one gets every row and the other gets none, and the builder drops the empty one.
+    matmul kernels, and absorb the neighbouring ops.
     """
     net, rows = x.net, x.shape[axis]
     pays = pays and net.target.has(Quirk.SLOW_ONE_ROW_MATMUL)
@@ -27,8 +26,17 @@ def by_row_count(
     if rows == 1:
         return one_row(x)
     single = larger(2 - rows, 0)  # 1 where there is one row, else 0
-    parts = [one_row(x.narrow(axis, 0, single)), several_rows(x.narrow(axis, 0, rows - single))]
-    return net.either(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
+    return branched(x, axis, single, one_row, several_rows)
+
+
+def branched(x: Tensor, axis: int, count: Dim, first: Form, second: Form) -> Tensor:
+    """`count` is the axis's whole size in the profiles that use `first`, and 0 in the others.
+
+    Both branches go into the network, and in each profile the builder drops the empty one.
+    """
+    rows = x.shape[axis]
+    parts = [first(x.narrow(axis, 0, count)), second(x.narrow(axis, 0, rows - count))]
+    return x.net.either(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
 
 
 def as_reduction(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Gives some profiles another form of a matmul than the rest, by their numbers of rows."""
 
-from trtcompile.converters.forms.few_rows import Form
+from trtcompile.converters.forms.few_rows import Form, branched
 from trtcompile.network.size import larger, ranges, smaller
 from trtcompile.network.tensor import HALF_TYPES, Tensor, concat
 from trtcompile.profiles.input import Range
@@ -15,8 +15,7 @@ _TILE, _MAX_PADDED_ROWS = 128, 256
 def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pays: bool) -> Tensor:
     """With `form`, the profiles with the most rows use `many`, and the others use `few`.
 
-    As in `by_row_count`, both branches go into the network, and one of them is empty in each
-    profile. Profiles whose ranges overlap cannot be told apart, and so take the same branch.
+    Profiles whose ranges overlap cannot be told apart, and so take the same branch.
     """
     rows = x.shape[0]
     spans = [r for r in ranges(rows) if r.max]
@@ -28,8 +27,7 @@ def by_row_range(decision: str, form: str, x: Tensor, few: Form, many: Form, pay
     if all(r.max > limit for r in spans):
         return many(x)
     count = rows * smaller(larger(limit + 1 - rows, 0), 1)  # all up to the limit, else none
-    parts = [few(x.narrow(0, 0, count)), many(x.narrow(0, 0, rows - count))]
-    return x.net.either(parts, 0).reshape((rows, *parts[0].shape[1:]))
+    return branched(x, 0, count, few, many)
 
 
 def in_whole_tiles(product: Form, is_viewed: bool, x: Tensor) -> Tensor:
