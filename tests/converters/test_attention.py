@@ -136,6 +136,18 @@ def test_a_causal_mask_is_not_stored_in_the_plan():
     assert len(fast.engines[0].plan) < 2048 * 2048 // 4
 
 
+@pytest.mark.parametrize("heads", [2, 32], ids=["grouped", "plain"])
+def test_the_unfilled_blocks_of_a_cache_are_skipped(heads):
+    def attend(q, k, v, start):
+        slots, rows = (torch.arange(x.shape[2], device=q.device) for x in (k, q))
+        visible = slots.view(1, 1, 1, -1) <= (rows + start).view(1, 1, -1, 1)
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    q, k, v = (torch.randn(1, *x, 64).half() for x in [(32, 128), *[(heads, 1024)] * 2])
+    fast = check(attend, *((q, k, v, torch.tensor(start)) for start in (0, 300, 896)))
+    assert b"__myl_Cums" in fast.engines[0].plan  # the kernel that lists the visible blocks
+
+
 @pytest.mark.parametrize("queries", [[1], [(1, 1, 30)], [1, (1, 30, 30)], [1, (2, 8, 30)]], ids=str)
 def test_a_batch_of_single_causal_queries(queries):
     def attend(q, k, v):

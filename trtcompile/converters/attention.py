@@ -82,14 +82,14 @@ def attention(
         fixes_one = any(sizes.opt == 1 for sizes in ranges(queries.shape[-2]))
         if is_causal and fixes_one and net.target.has(Quirk.ONE_CAUSAL_QUERY):
             scores = unfused(scores)
+        if part is not None and part.dtype == torch.bool:
+            pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
+            if net.takes("attention.mask", "added", by_default=pays):
+                part = _additive(part, out.dtype, is_causal)
         return _masked(scores, part).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
 
     def for_several(queries: Tensor) -> Tensor:
         part, count = mask_for(queries), queries.shape[-2]
-        if part is not None and part.dtype == torch.bool:
-            pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_BOOLEAN_MASKS)
-            if net.takes("attention.mask", "added", by_default=pays):
-                part = where(part, net.tensor(0, out.dtype), -math.inf)
         if groups and not is_causal:
             pays = pays_to_group and (mask is None or groups.has_small_mask())
             if net.takes("attention.heads", "grouped", by_default=pays):
@@ -109,6 +109,13 @@ def _causal(net: Network, queries: Dim, keys: Dim) -> Tensor:
     """The builder knows this pattern, and then neither stores a mask nor visits what it hides."""
     row, column = (computed_iota(net, count, torch.int32) for count in (queries, keys))
     return ~(row.unsqueeze(1) < column)
+
+
+def _additive(visible: Tensor, dtype: torch.dtype, is_causal: bool) -> Tensor:
+    """In the pattern for which the builder lists the blocks that are hidden, and skips them."""
+    if not is_causal and visible.shape[-2] != 1:
+        visible = visible.to(torch.int32) > 0  # the pattern must not end in an "or", as `<=` does
+    return where(visible, visible.net.tensor(0, dtype), -math.inf)
 
 
 def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:

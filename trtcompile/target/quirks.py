@@ -317,8 +317,8 @@ class Quirk(enum.Enum):
         "Dequantizes into scratch memory first, in profiles whose optimum has 256 rows or more",
     )
     SLOW_BOOLEAN_MASKS = _speed(
-        "Skips the masked blocks of attention only if the mask is added to the scores",
-        "Turns a boolean mask into 0 and minus infinity",
+        "Skips the masked blocks of attention only if a comparison's result is added to the scores",
+        "Compares a boolean mask with 0, and turns that into 0 and minus infinity",
     )
     SLOW_SHARED_HEADS = _speed(
         "Reads or copies a shared head of keys once for each query head",
