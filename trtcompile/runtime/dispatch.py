@@ -3,7 +3,7 @@
 import collections
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +85,8 @@ class Dispatcher:
         written = {i for runner in runners for i in runner.variant.program.mutated_inputs}
         self._scalars = {i for i, x in enumerate(table.inputs) if not x.ranges[0]} - written
         self._stalls = self._earlier_replays = 0
+        #: For a caller that knows which of its calls are alike, their routes by its own keys.
+        self.known_routes: dict[Hashable, Route] = {}
         self._first_thread: int | None = None
         self._has_threads = False
 
@@ -96,11 +98,17 @@ class Dispatcher:
                 for i, x in enumerate(inputs)
             ]
         route = self.route(inputs, pin)
+        if written := route.destination.runner.variant.program.mutated_inputs:
+            self._check_unshared(inputs, written)
+        return self.follow(route, inputs, state)
+
+    def follow(
+        self, route: Route, inputs: Sequence[Any], state: Mapping[str, torch.Tensor]
+    ) -> list[Any]:
+        """For inputs that are known to take this route, and to share no memory that is written."""
         destination, padding = route.destination, route.padding
         runner, profile = destination.runner, destination.call.profile
         program = runner.variant.program
-        if program.mutated_inputs:
-            self._check_unshared(inputs, program.mutated_inputs)
         if (thread := threading.get_ident()) != self._first_thread:
             self._has_threads = self._first_thread is not None
             self._first_thread = self._first_thread or thread

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -105,6 +105,16 @@ class CompiledModule(Profiled):
 
     def run_flat(self, inputs: Sequence[Any], pin: int, state: Mapping[str, Any]) -> list[Any]:
         return self._serving.dispatcher.run(inputs, pin, state)
+
+    def run_alike(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Any:
+        """A call on flat inputs, which saves looking at each of many.
+
+        Calls with one key must have the same shapes, types and devices, and no overlapping inputs.
+        """
+        dispatcher = self._serving.dispatcher
+        if (route := dispatcher.known_routes.get(key)) is None:
+            route = dispatcher.known_routes[key] = dispatcher.route(inputs, AUTO)
+        return self._signature.unflatten(dispatcher.follow(route, inputs, self._buffers_now()))
 
     def route(self, inputs: Sequence[Any], pin: int) -> Route:
         return self._serving.dispatcher.route(inputs, pin)

@@ -329,7 +329,12 @@ class Generator:
             spec.name.split("'")[1]: (shape[1:], spec.dtype)
             for spec, shape in zip(table.inputs[3:], corners[0][3:], strict=True)
         }
-        rows = Rows(step, shapes, layout, self.device)
+
+        def run(ids: Any, padding: Any, filled: Any, cache: dict[str, Any]) -> torch.Tensor:
+            inputs = (ids, padding, filled, *cache.values())
+            return step.run_alike((ids.shape, filled.shape), inputs)
+
+        rows = Rows(run, shapes, layout, self.device)
         self._decoder = Decoder(rows, self.parts, vocabulary_size(self.config))
 
 
