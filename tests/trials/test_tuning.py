@@ -98,6 +98,18 @@ def test_an_optimum_gets_a_variant_that_serves_its_whole_bucket(clock, tmp_path)
     assert loaded.report.tunings == fast.report.tunings
 
 
+@pytest.mark.parametrize("change", ["attention in", "matmuls in"])
+def test_ops_in_pytorch_bring_no_second_copy_of_a_tied_weight(clock, change):
+    clock({change: (0.5,)})
+    model = nn.Sequential(nn.Embedding(1 << 16, 8), Block(), nn.Linear(8, 1 << 16, bias=False))
+    model[2].weight = model[0].weight
+    options = {"tune": True, "max_variant_bytes": 0, "cache": False}
+    fast = check(model, (torch.tensor([[1, 2, 3]]),), engines=None, fallbacks=None, **options)
+    assert kept(fast)[0].startswith(change)
+    held = fast.serving_stats()["bytes"]["tensors"] + sum(len(x.plan) for x in fast.engines)
+    assert 1 < held / model[0].weight.nbytes < 1.5
+
+
 def test_inductor_may_take_the_ops_between_engines(clock, tmp_path):
     clock({"attention in": (0.9,), "ops in Inductor": (0.5,)})
     fast = check(model := Block(), CALLS[1], engines=2, fallbacks=1, tune=True)

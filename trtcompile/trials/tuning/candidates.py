@@ -13,6 +13,7 @@ from trtcompile.compiler.job import Job
 from trtcompile.compiler.passes import lower
 from trtcompile.compiler.pipeline import partition
 from trtcompile.graph import facts, kinds
+from trtcompile.lowering.quantization.sites import Site, identity
 from trtcompile.partition.split import Stage
 
 #: These decisions serve to make a result right, and not to make it faster.
@@ -73,10 +74,19 @@ def _to_pytorch(ops: list[fx.Node]) -> Iterator[Candidate]:
     grouped = [node for node in groups["convolutions"] if facts.arguments(node)["groups"] != 1]
     if grouped != groups["convolutions"]:
         groups["grouped convolutions"] = grouped
+    tied = dict.fromkeys(_sharing_weights(ops), "each engine would hold a copy of its tied weight")
     for name, nodes in groups.items():
         if nodes:
-            in_torch = dict.fromkeys((node.name for node in nodes), _WHY)
+            in_torch = tied | dict.fromkeys((node.name for node in nodes), _WHY)
             yield Candidate(f"{name} in PyTorch", Choices(in_torch=in_torch))
+
+
+def _sharing_weights(ops: list[fx.Node]) -> list[str]:
+    readers = collections.defaultdict(list)
+    for site in filter(None, map(Site.of, ops)):
+        if (weight := facts.constant(site.weight)) is not None:
+            readers[identity(weight)].append(site.node.name)
+    return [name for names in readers.values() if names[1:] for name in names]
 
 
 def _feeds_activation(node: fx.Node) -> bool:
