@@ -26,8 +26,8 @@ def table(rows: Rows) -> str:
             ours, plain = (comparison.us(x, label) for x in (row, row.beside(f"{NAME}/{PLAIN}")))
             words, goal = "times as fast as bfloat16", GOALS.get((mode, label))
             found.append(Figure(f"{mode}, {label}: {words}", plain / ours, at_least=goal))
-        words, limit = "error against eager on the rounded weights", row.get("allowed_error")
-        found.append(Figure(f"{mode}: {words}", row["error"], limit))
+        limit = round(row["allowed_error"], 3) if "error" in row else None
+        found.append(Figure(f"{mode}: error against eager on its weights", row["error"], limit))
         size = row["plan_bytes"] / row["weight_bytes"]
         found.append(Figure(f"{mode}: plan / bfloat16 weights", size))
     return "\n\n".join(filter(None, [comparison.times(rows, WORKLOADS), figures(*found)]))
