@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "../src/cuda.h"
+#include "guarded.h"
 #include "stream.h"
 #include "trtcompile/memory.h"
 

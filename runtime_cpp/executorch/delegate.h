@@ -4,6 +4,7 @@
 #include <executorch/runtime/core/evalue.h>
 #include <executorch/runtime/core/named_data_map.h>
 
+#include "guarded.h"
 #include "stream.h"
 #include "trtcompile/model.h"
 

@@ -1,41 +1,10 @@
-// What the backend and the allocator share: the thread's stream, and the way errors leave.
+// The stream that the backend and the allocator use on this thread.
 #pragma once
 
-#include <executorch/runtime/core/error.h>
-#include <executorch/runtime/platform/log.h>
-
-#include "trtcompile/errors.h"
 #include "trtcompile/executorch.h"
 
 namespace trtcompile::executorch {
 
-namespace et = ::executorch::runtime;
-
 inline thread_local Stream current_stream = nullptr;
-
-/// ExecuTorch takes no exceptions. Their messages go to its log.
-template <class Work>
-et::Error guarded(Work work) noexcept {
-  const auto logged = [](const std::exception& error, et::Error code) {
-    ET_LOG(Error, "trtcompile: %s", error.what());
-    return code;
-  };
-  try {
-    work();
-    return et::Error::Ok;
-  } catch (const VersionError& error) {
-    return logged(error, et::Error::DelegateInvalidCompatibility);
-  } catch (const FileError& error) {
-    return logged(error, et::Error::InvalidProgram);
-  } catch (const TensorRTError& error) {
-    return logged(error, et::Error::Internal);
-  } catch (const Mismatch& error) {
-    return logged(error, et::Error::InvalidState);
-  } catch (const Error& error) {
-    return logged(error, et::Error::InvalidArgument);
-  } catch (const std::exception& error) {
-    return logged(error, et::Error::Internal);
-  }
-}
 
 }  // namespace trtcompile::executorch
