@@ -428,6 +428,16 @@ def test_calls_in_another_thread_see_the_old_weights_or_the_new(name):
         assert_close(result, min(expected, key=lambda y: (y - result).norm()))
 
 
+def test_a_sparse_buffer_is_named_and_the_rest_can_be_refitted():
+    model, other, x = nn.Linear(4, 4), nn.Linear(4, 4).to(DEVICE), torch.randn(2, 4)
+    model.edges = nn.Buffer(torch.eye(4).to_sparse())
+    fast = compile_model(model, [x], refittable=True)
+    with pytest.raises(TrtCompileError, match=r"'edges' is sparse.*state dict without it"):
+        fast.refit(model)
+    fast.refit(other.state_dict())
+    assert_matches(fast, other, (x,))
+
+
 def test_a_checked_buffer_of_indices_is_refitted_and_still_checked():
     class Picking(nn.Module):
         def __init__(self):

@@ -71,6 +71,11 @@ def matched(weights: Weights, brought: Any, *, whole: bool) -> dict[str, torch.T
     dropped, added = _prefixes(specs, given)
     by_source: dict[str, str] = {}
     for name, x in given.items():
+        if x.layout is not torch.strided:
+            raise TrtCompileError(
+                f"Weight {name!r} is sparse, and a refit changes only dense ones. Pass a state "
+                "dict without it, or if it was dense at compile time, with it dense."
+            )
         ours = added + name.removeprefix(dropped)
         if (spec := specs.get(ours)) is None:
             known = [dropped + key.removeprefix(added) for key in specs]
@@ -112,8 +117,8 @@ def _check(name: str, x: torch.Tensor, spec: WeightSpec) -> None:
             f"Weight {name!r} is {x.dtype}, but the model was compiled with {spec.dtype}. "
             "Pass it as the original model holds it."
         )
-    if x.is_meta or x.layout is not torch.strided:
-        raise TrtCompileError(f"Weight {name!r} is sparse or has no data. Pass a dense tensor.")
+    if x.is_meta:
+        raise TrtCompileError(f"Weight {name!r} has no data. Pass one that is not on 'meta'.")
 
 
 def _prefixes(known: Collection[str], given: Collection[str]) -> tuple[str, str]:
