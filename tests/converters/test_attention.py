@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches, check, compile_model, ranged
+from harness import DEVICE, assert_matches, check, compile_model, ranged
+
+from trtcompile.artifact.choices import Choices
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
@@ -98,21 +100,24 @@ def test_grouped_keys_with_each_shape_of_mask(mask):
     check(attend, (*operands(5, 9, torch.half), torch.randn(mask).half()))
 
 
-@pytest.mark.parametrize("batches", [[1, 8], [1, (2, 8, 9)], [(8, 8, 12)]], ids=str)
-def test_one_query_on_few_and_on_many_grouped_keys(batches):
+@pytest.mark.parametrize("batches", [[1, 64], [1, (2, 64, 65)], [(64, 64, 70)]], ids=str)
+@pytest.mark.parametrize("form", ["repeated", "grouped"])
+def test_one_query_keeps_large_scores_exact_on_few_and_on_many_shared_heads(batches, form):
     def attend(q, k, v, visible):
         return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
 
     def shapes(batch, rows):
-        return (batch, 4, rows, 16), *[(batch, 2, 1024, 16)] * 2, (batch, 1, rows, 1024)
+        return (batch, 4, rows, 16), *[(batch, 2, 256, 16)] * 2, (batch, 1, rows, 256)
 
     sizes, types = [*((n, 1) for n in batches), (2, 6)], [*[torch.bfloat16] * 3, torch.bool]
     by_input = zip(*(shapes(*x) for x in sizes), strict=True)
     inputs = [ranged(*x, dtype=dtype) for x, dtype in zip(by_input, types, strict=True)]
-    fast = compile_model(attend, inputs)
+    fast = compile_model(attend, inputs, choices=Choices({("attention.one_query_heads", ""): form}))
     for batch, rows in sizes:
-        *floats, mask = map(torch.randn, shapes(batch if type(batch) is int else batch[2], rows))
-        assert_matches(fast, attend, (*(x.bfloat16() for x in floats), mask > 0))
+        q, k, v, mask = map(torch.randn, shapes(batch if type(batch) is int else batch[2], rows))
+        if DEVICE.type == "cuda":  # the reference runtime rounds the scores that a kernel fuses
+            q[..., 0], k[..., 0] = 32, 32
+        assert_matches(fast, attend, (q.bfloat16(), k.bfloat16(), v.bfloat16(), mask > 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

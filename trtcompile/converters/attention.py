@@ -40,7 +40,6 @@ def attention(
     net, rows = out.net, query.shape[-2]
     is_grouped = keys is not key and key.shape[:-1] == value.shape[:-1]
     groups = Groups(query, key) if is_grouped else None
-    pays_to_group = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_SHARED_HEADS)
     if is_causal:
         mask = _causal(net, rows, key.shape[-2])
 
@@ -59,23 +58,6 @@ def attention(
         result = parts.total(parts.split(weights) @ parts.split(value if groups else values, -2))
         return result.to(out.dtype).reshape(replace(out.shape, len(out.shape) - 2, count))
 
-    def by_matmul(row: Tensor) -> Tensor:
-        """With the keys as its rows. TensorRT's fused kernel would walk them on one SM."""
-        assert groups
-        scores = key.matmul(groups.join(row), transpose=True).precise().transpose(-1, -2)
-        weights = _masked(groups.split(scores, row.shape[-2]), mask_for(row)).softmax(-1)
-        return groups.split(groups.join(weights.to(out.dtype)) @ value, row.shape[-2])
-
-    def for_one(row: Tensor) -> Tensor:
-        many = groups.has_many_keys() if groups and pays_to_group else 0
-        if not groups or not net.takes(
-            "attention.one_query_heads", "grouped", by_default=many != 0
-        ):
-            return by_reduction(row)
-        if isinstance(many, int):
-            return by_matmul(row)
-        return branched(row, -2, row.shape[-2] * many, by_matmul, by_reduction)
-
     def fused(queries: Tensor, keys: Tensor, values: Tensor, part: Tensor | None) -> Tensor:
         """TensorRT fuses these layers. Unlike its attention layer, that kernel sums in float32."""
         scores = queries.matmul(keys, transpose=True, in_attention=True)
@@ -88,14 +70,27 @@ def attention(
                 part = _additive(part, out.dtype, is_causal)
         return _masked(scores, part).softmax(-1).to(out.dtype).matmul(values, in_attention=True)
 
-    def for_several(queries: Tensor) -> Tensor:
+    def grouped(queries: Tensor) -> Tensor:
+        assert groups
         part, count = mask_for(queries), queries.shape[-2]
+        part = None if part is None else groups.join_mask(part, count)
+        return groups.split(fused(groups.join(queries), key, value, part), count)
+
+    def for_one(row: Tensor) -> Tensor:
+        decision = "attention.one_query_heads"
+        if not groups or is_causal or not net.takes(decision, "grouped", by_default=False):
+            return by_reduction(row)
+        if isinstance(many := groups.fill_the_gpu(), int):
+            return grouped(row)
+        return branched(row, -2, row.shape[-2] * many, grouped, by_reduction)
+
+    def for_several(queries: Tensor) -> Tensor:
         if groups and not is_causal:
-            pays = pays_to_group and (mask is None or groups.has_small_mask())
+            pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_SHARED_HEADS)
+            pays = pays and (mask is None or groups.has_small_mask())
             if net.takes("attention.heads", "grouped", by_default=pays):
-                part = None if part is None else groups.join_mask(part, count)
-                return groups.split(fused(groups.join(queries), key, value, part), count)
-        return fused(queries, keys, values, part)
+                return grouped(queries)
+        return fused(queries, keys, values, mask_for(queries))
 
     result = by_row_count("attention.one_query", query, for_one, for_several)
     if mask is not None and not is_causal:

@@ -322,7 +322,7 @@ class Quirk(enum.Enum):
     )
     SLOW_SHARED_HEADS = _speed(
         "Reads or copies a shared head of keys once for each query head",
-        "Makes those query heads the rows of one matmul, unless the keys are few or the mask large",
+        "For several queries, makes those heads the rows of one matmul, unless the mask is large",
     )
     SLOW_FUSED_ERF = _speed(
         "A matmul takes twice as long with the error function fused into it",

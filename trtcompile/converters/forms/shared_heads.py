@@ -5,8 +5,8 @@ import math
 from trtcompile.network.size import Dim, always_at_most, ranges, smaller
 from trtcompile.network.tensor import Tensor, replace
 
-#: From this many keys in a batch on, a matmul scores a single query faster than a reduction.
-_MANY_KEYS = 1 << 14
+#: The fused kernel gives each shared head one SM, so a single query needs this many in its batch.
+_MANY_HEADS = 128
 #: Up to this many elements for each sequence, a mask costs less to repeat than the keys and values.
 _MAX_MASK = 1 << 23
 
@@ -49,9 +49,9 @@ class Groups:
         elements = self._size * self._query.shape[-2] * self._shared.shape[-2]
         return always_at_most(elements, _MAX_MASK)
 
-    def has_many_keys(self) -> Dim:
+    def fill_the_gpu(self) -> Dim:
         """1 or 0, and the same throughout each profile that has a single query."""
-        flag = smaller(math.prod(self._shared.shape[:-1]) // _MANY_KEYS, 1)
+        flag = smaller(math.prod(self._shared.shape[:-2]) // _MANY_HEADS, 1)
         flags, rows = ranges(flag), ranges(self._query.shape[-2])
         if len(flags) == len(rows):
             flags = [x for x, count in zip(flags, rows, strict=True) if count.max == 1]
