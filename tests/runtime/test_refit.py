@@ -108,7 +108,7 @@ def test_bad_weights_are_named_and_change_nothing(pair, tmp_path):
         (new | {"q.wieght": new["q.weight"]}, r"no weight 'q.wieght'.* 'q.weight'"),
         (new | {"v.bias": torch.zeros(3)}, r"'v.bias' has the shape \(3,\).*\(32,\)"),
         (new | {"v.bias": torch.zeros(32, dtype=torch.int8)}, "'v.bias' is torch.int8"),
-        (new | {"v.bias": torch.zeros(32, device="meta")}, "'v.bias' .* has no data"),
+        (new | {"v.bias": torch.zeros(32, device="meta")}, "'v.bias' has no data"),
         (
             new | {"head.weight": new["head.weight"] + 1},
             "'table.weight' and 'head.weight' were tied",
