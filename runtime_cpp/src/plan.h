@@ -17,7 +17,8 @@ struct Context {
   Context(tensorrt::Context handle, size_t scratch_bytes)
       : handle(std::move(handle)), scratch_bytes(scratch_bytes) {}
 
-  /// TensorRT's own are blocking: while one is captured, no thread can use the default stream.
+  /// Non-blocking, unlike the auxiliary streams that TensorRT would create. While a blocking
+  /// stream is being captured, work on the default stream fails in every thread.
   std::vector<cuda::Handle> aux_streams;
   tensorrt::Context handle;
   size_t scratch_bytes;  // TensorRT's own part

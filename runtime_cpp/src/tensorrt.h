@@ -36,7 +36,7 @@ class Context {
   Shape output_shape(const std::string& name) const;
   void set_address(const std::string& name, const void* address);
   void set_scratch(void* address, size_t bytes);
-  /// Work that may overlap forks from `stream` to the `aux` streams, and joins it again.
+  /// TensorRT runs parallel branches on the `aux` streams, and joins them to `stream` again.
   void enqueue(const std::string& engine_name, Stream stream, std::vector<Stream> aux);
 
  private:

@@ -107,7 +107,7 @@ class CompiledModule(Profiled):
         return self._serving.dispatcher.run(inputs, pin, state)
 
     def run_alike(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Any:
-        """A call on flat inputs, which saves looking at each of many.
+        """Runs on flat inputs, and checks and routes them only at the first call with this key.
 
         Calls with one key must have the same shapes, types and devices, and no overlapping inputs.
         """

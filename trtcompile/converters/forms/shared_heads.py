@@ -5,9 +5,10 @@ import math
 from trtcompile.network.size import Dim, always_at_most, ranges, smaller
 from trtcompile.network.tensor import Tensor, replace
 
-#: The fused kernel gives each shared head one SM, so a single query needs this many in its batch.
+#: For one query, fused attention has about one thread block for each key head in the batch. It
+#: takes this many to fill the GPU.
 _MANY_HEADS = 128
-#: Up to this many elements for each sequence, a mask costs less to repeat than the keys and values.
+#: Grouping repeats the mask instead of the keys and values. This limits its elements per sequence.
 _MAX_MASK = 1 << 23
 
 
@@ -36,7 +37,7 @@ class Groups:
         return x.reshape((*x.shape[:-3], self._query.shape[-3], rows, x.shape[-1]))
 
     def join_mask(self, mask: Tensor, rows: Dim) -> Tensor:
-        """For the scores of that many joined rows."""
+        """The mask for the scores of joined queries, of which each head has `rows`."""
         *batch, heads, length, keys = (mask := mask.with_rank(self._query.ndim)).shape
         if heads != 1:
             return self.join(mask.expand((*batch, heads, rows, keys)))
@@ -50,7 +51,10 @@ class Groups:
         return always_at_most(elements, _MAX_MASK)
 
     def fill_the_gpu(self) -> Dim:
-        """1 or 0, and the same throughout each profile that has a single query."""
+        """1 if the batch has `_MANY_HEADS` key heads or more, else 0.
+
+        It is a size expression if the single-query profiles differ, and none varies within itself.
+        """
         flag = smaller(math.prod(self._shared.shape[:-2]) // _MANY_HEADS, 1)
         flags, rows = ranges(flag), ranges(self._query.shape[-2])
         if len(flags) == len(rows):

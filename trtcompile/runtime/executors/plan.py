@@ -36,7 +36,8 @@ class Context:
 
     handle: Any
     profile: int
-    #: TensorRT's own are blocking: while one is captured, no thread can use the default stream.
+    #: Non-blocking, unlike the auxiliary streams that TensorRT would create. While a blocking
+    #: stream is being captured, work on the default stream fails in every thread.
     aux_streams: list[cuda.Stream]
     lease: Lease = field(default_factory=Lease)
     shapes: list[Any] | None = None
