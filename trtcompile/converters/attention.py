@@ -40,6 +40,7 @@ def attention(
     net, rows = out.net, query.shape[-2]
     is_grouped = keys is not key and key.shape[:-1] == value.shape[:-1]
     groups = Groups(query, key) if is_grouped else None
+    grouping_pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_SHARED_HEADS)
     if is_causal:
         mask = _causal(net, rows, key.shape[-2])
 
@@ -77,17 +78,18 @@ def attention(
         return groups.split(fused(groups.join(queries), key, value, part), count)
 
     def for_one(row: Tensor) -> Tensor:
-        decision = "attention.one_query_heads"
-        if not groups or is_causal or not net.takes(decision, "grouped", by_default=False):
+        if not groups or is_causal:
             return by_reduction(row)
-        if isinstance(many := groups.fill_the_gpu(), int):
+        pays = (many := groups.fill_the_gpu()) != 0 and grouping_pays
+        if not net.takes("attention.one_query_heads", "grouped", by_default=pays):
+            return by_reduction(row)
+        if isinstance(many, int):
             return grouped(row)
         return branched(row, -2, row.shape[-2] * many, grouped, by_reduction)
 
     def for_several(queries: Tensor) -> Tensor:
         if groups and not is_causal:
-            pays = out.dtype in HALF_TYPES and net.target.has(Quirk.SLOW_SHARED_HEADS)
-            pays = pays and (mask is None or groups.has_small_mask())
+            pays = grouping_pays and (mask is None or groups.has_small_mask())
             if net.takes("attention.heads", "grouped", by_default=pays):
                 return grouped(queries)
         return fused(queries, keys, values, mask_for(queries))

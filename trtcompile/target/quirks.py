@@ -322,7 +322,8 @@ class Quirk(enum.Enum):
     )
     SLOW_SHARED_HEADS = _speed(
         "Reads or copies a shared head of keys once for each query head",
-        "For several queries, makes those heads the rows of one matmul, unless the mask is large",
+        "Makes those heads the rows of one matmul, unless the mask is large, or a single query "
+        "has too few heads to fill the GPU",
     )
     SLOW_FUSED_ERF = _speed(
         "A matmul takes twice as long with the error function fused into it",
