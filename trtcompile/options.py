@@ -51,7 +51,7 @@ class Options:
     stream_weights: bool = False
     # Tuning
     tune: bool = False
-    tuning_budget: int | float = 120
+    tuning_budget: int | float = 100
     max_variant_bytes: int = 1 << 30
     # Checking
     verify: bool | None = None

@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+import uuid
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import trtcompile
 from trtcompile import Input, TrtCompileWarning
 from trtcompile.converters.interpreter import translate
 from trtcompile.runtime import worker
-from trtcompile.trials.tuning import bench, building, candidates, search
+from trtcompile.trials.tuning import bench, building, candidates, results, search
 from trtcompile.trials.tuning.threads import side_by_side
 
 INPUTS = [ranged((1, (1, 1, 1), 8), (1, (2, 4, 16), 8))]
@@ -53,6 +54,7 @@ class Clock:
             return [x for x in changes(*args) if any(words in x.description for words in factors)]
 
         monkeypatch.setattr(search, "can_time", lambda job: True)
+        monkeypatch.setattr(results, "gpu_name", uuid.uuid4().__str__)  # for the cache
         monkeypatch.setattr(bench, "median_microseconds", lambda *_: 100.0)
         monkeypatch.setattr(search._Search, "_measure", scripted)
         monkeypatch.setattr(candidates, "single_changes", fewer)
@@ -80,6 +82,19 @@ def test_gains_are_combined_and_a_second_time_nothing_is_timed(clock, tmp_path):
     timed.clear()
     again = compile_model(model, INPUTS, engines=2, fallbacks=1, **options)
     assert not timed and again.report.tunings == fast.report.tunings
+
+
+def test_a_search_under_other_limits_times_only_what_is_new(clock, tmp_path):
+    timed = clock({"attention in": (0.5, 0.5), "activations": (0.9, 0.9)}).timed
+    model, apart = Block(), "activations apart from the op before"
+    options = {"tune": True, "max_variant_bytes": 0, "cache": True, "cache_dir": tmp_path}
+    pure = options | {"require_full_compilation": True}
+    assert kept(compile_model(model, INPUTS, **pure)) == [apart] * 2
+    timed.clear()
+    mixed = compile_model(model, INPUTS, engines=2, fallbacks=1, **options)
+    assert timed == ["the default", "attention in PyTorch", kept(mixed)[0]]
+    again = check(model, *CALLS, inputs=INPUTS, tuning_budget=99, **pure)
+    assert kept(again) == [apart] * 2 and "in PyTorch" not in str(again.report.tunings)
 
 
 def test_an_optimum_gets_a_variant_that_serves_its_whole_bucket(clock, tmp_path):
@@ -155,6 +170,13 @@ def test_state_is_neither_changed_nor_copied_by_tuning(clock):
     assert kept(fast) == ["built for this shape alone", "the default"]
 
 
+def test_an_optimum_gets_the_changes_that_lose_at_another(clock):
+    clock({"activations": (0.5, 2), "matmuls in": (0.8, 2)})
+    fast = check(Block(), *CALLS, inputs=INPUTS, engines=None, fallbacks=1, tune=True)
+    both = "activations apart from the op before; matmuls in PyTorch; built for this shape alone"
+    assert kept(fast) == [both, "the default"]
+
+
 def test_ctrl_c_keeps_the_best_so_far(clock, monkeypatch):
     clock({"activations": (0.5, 0.5)})
     monkeypatch.setattr(search, "_combinations", lambda _: signal.default_int_handler(0, None))
@@ -185,16 +207,16 @@ def test_a_task_that_runs_late_loses_its_worker_and_holds_up_no_other():
 
 
 def test_the_engines_of_one_candidate_are_built_side_by_side(clock, monkeypatch):
-    both, rehearsed = threading.Barrier(2, timeout=60), building.rehearsed
+    both, rehearsed = threading.Barrier(2, timeout=60), building.Rehearsals.of
 
-    def meeting(draft):
+    def meeting(rehearsals, draft):
         with worker.borrowed() as process, worker.WHILE_WAITING.get()(process):
             both.wait()
-        return rehearsed(draft)
+        return rehearsed(rehearsals, draft)
 
     clock({"attention in": (0.5, 0.5)})
     monkeypatch.setattr(search, "affordable_workers", lambda *_: 2)
-    monkeypatch.setattr(building, "rehearsed", meeting)
+    monkeypatch.setattr(building.Rehearsals, "of", meeting)
     options = {"tune": True, "max_variant_bytes": 0, "tuning_budget": math.inf, "verify": True}
     fast = check(Block(), *CALLS, inputs=INPUTS, engines=2, fallbacks=1, **options)
     assert [x.plan_bytes for x in fast.report.engines] == [len(x.plan) for x in fast.engines]

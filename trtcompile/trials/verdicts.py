@@ -25,14 +25,16 @@ class Verdict:
         self._cache = Cache.of(options) if is_reusable else None
         machine = None if job.runs_on_reference else cuda.describe(job.device)
         ops = [node.format_node() for node in draft.stage.calls]  # what the network should compute
-        mode = options.verify, is_live(job), options.require_full_compilation
-        self._name = key("verdict", draft.key, ops, machine, mode, options.specialize_kernels)
+        mode = options.verify, is_live(job), options.specialize_kernels
+        self._name = key("verdict", draft.key, ops, machine, mode)
         self._found = json.loads((self._cache and self._cache.get(self._name)) or b"{}")
 
     def repair(self) -> tuple[Choices, Repair] | None:
         if "repair" not in self._found:
             return None
-        return tables.decode_choices(self._found["choices"]), Repair(*self._found["repair"])
+        change = tables.decode_choices(self._found["choices"])
+        is_barred = change.in_torch and self._job.options.require_full_compilation
+        return None if is_barred else (change, Repair(*self._found["repair"]))
 
     def passed(self, engine: EngineArtifact) -> EngineArtifact | None:
         if "checks" not in self._found:

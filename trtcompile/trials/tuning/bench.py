@@ -51,15 +51,20 @@ class Bench:
         self._cases = {profile: case for profile, case in cases.items() if case}
         #: Those at whose optimum PyTorch takes some made-up call.
         self.profiles = list(self._cases)
+        #: The most that any engine of the first build measured has compiled.
+        self.kernels = b""
 
     def measure(self, artifact: Artifact, only_for: int | None) -> dict[int, Timing | str]:
         """By profile, a timing or what is wrong."""
         options = dataclasses.replace(
-            artifact.options, auto_select_profiles=True, refuse_new_shapes=False, cache=False
+            artifact.options, auto_select_profiles=True, refuse_new_shapes=False
         )
         module = CompiledModule(artifact, Placement(artifact.device, options))
         pins = {p: p for p in self.profiles} if only_for is None else {only_for: 0}
-        return {p: _measure(module, artifact, self._cases[p], pin) for p, pin in pins.items()}
+        found = {p: _measure(module, artifact, self._cases[p], pin) for p, pin in pins.items()}
+        compiled = (engine.executor().kernels() for engine in module.engines)
+        self.kernels = self.kernels or max(compiled, key=len, default=b"")
+        return found
 
     def _case(self, point: Point) -> _Case | None:
         job, found = self._job, None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from trtcompile.compiler.job import Job
 from trtcompile.compiler.outputs import cuts
 from trtcompile.compiler.pipeline import compile_graph
 from trtcompile.errors import TrtCompileError
+from trtcompile.graph import facts
 from trtcompile.profiles.examples import zeros
 from trtcompile.profiles.input import Range
 from trtcompile.profiles.table import InputSpec
@@ -90,13 +91,23 @@ def _filled(
     return dataclasses.replace(artifact.with_engines(engines), report=report)
 
 
-def rehearsed(draft: Draft) -> EngineArtifact:
-    """It has run in a worker at each optimum, which compiled its kernels and crashed nothing."""
-    engine, job, host = draft.build(), draft.job, torch.device("cpu")
-    with isolated(engine, job.device, job.options) as trial:
-        for profile, point in job.optima.items():
-            trial.run(zeros(engine.spec.table, draft.shapes_at(point), host), profile)
-        return dataclasses.replace(engine, kernels=trial.kernels())
+class Rehearsals:
+    """Each engine starts with the kernels of the last one like it, or else with the `first`."""
+
+    def __init__(self, first: bytes) -> None:
+        self._first = first
+        self._kernels: dict[Hashable, bytes] = {}
+
+    def of(self, draft: Draft) -> EngineArtifact:
+        """It has run in a worker at each optimum, which compiled kernels and crashed nothing."""
+        engine, job, host = draft.build(), draft.job, torch.device("cpu")
+        kind = tuple((node.target, facts.types(node)) for node in draft.stage.ops)
+        engine = dataclasses.replace(engine, kernels=self._kernels.get(kind, self._first))
+        with isolated(engine, job.device, job.options) as trial:
+            for profile, point in job.optima.items():
+                trial.run(zeros(engine.spec.table, draft.shapes_at(point), host), profile)
+            self._kernels[kind] = kernels = trial.kernels()
+        return dataclasses.replace(engine, kernels=kernels)
 
 
 def as_part(job: Job, artifact: Artifact, candidate: Candidate) -> Part:

@@ -38,6 +38,10 @@ class Candidate:
     only_for: int | None = None
     uses_inductor: bool = False
 
+    @property
+    def needs_pytorch(self) -> bool:
+        return self.uses_inductor or bool(self.choices.in_torch)
+
     def __or__(self, other: "Candidate") -> "Candidate":
         if self == Candidate():
             return other
@@ -60,10 +64,20 @@ def single_changes(job: Job, base: Choices) -> list[Candidate]:
     return found + list(_other_forms(job, base, stages))
 
 
-def all_in_inductor(job: Job, base: Choices) -> Candidate:
-    names = (node.name for node in facts.calls(lower(job, base)))
-    choices = Choices(in_torch=dict.fromkeys(names, "Inductor ran the whole model faster"))
+def alone(profile: int) -> Candidate:
+    return Candidate("built for this shape alone", only_for=profile)
+
+
+def all_in_inductor(job: Job) -> Candidate:
+    """Inductor joins projections itself, with no copies."""
+    apart = Choices({("projections", ""): "apart"})
+    names = (node.name for node in facts.calls(lower(job, apart)))
+    choices = apart | Choices(in_torch=dict.fromkeys(names, "Inductor ran the whole model faster"))
     return Candidate("all of it in Inductor", choices, uses_inductor=True)
+
+
+def between_engines_in_inductor(only_for: int | None) -> Candidate:
+    return Candidate("the PyTorch ops in Inductor", only_for=only_for, uses_inductor=True)
 
 
 def _to_pytorch(ops: list[fx.Node]) -> Iterator[Candidate]:

@@ -1,6 +1,5 @@
 """`Results`: what each candidate took, which ones that makes the winners, and the cache of it."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -18,7 +17,9 @@ from trtcompile.trials.tuning.bench import Timing
 from trtcompile.trials.tuning.candidates import Candidate
 
 #: A smaller difference may be noise. A copy of the weights, or Inductor, must gain more.
-_NOISE, _CLEAR_GAIN = 0.02, 0.05
+_NOISE, _CLEAR_GAIN = 0.02, 0.03
+#: These options decide which candidates are tried, and change none of them.
+_LIMITS = ("tuning_budget", "max_variant_bytes", "require_full_compilation")
 
 
 class Result(NamedTuple):
@@ -32,20 +33,34 @@ class Result(NamedTuple):
 
 
 class Results:
-    """The first is that of the default build."""
+    """The first is that of the default build. Searches under other limits share their timings."""
 
     def __init__(self, job: Job, base: Choices) -> None:
         self._job, self._cache = job, Cache.of(job.options)
         ops = [(node.format_node(), facts.types(node)) for node in job.graph.nodes]
-        options = dataclasses.replace(job.options, cache_dir=None, torch_executed_ops=())
-        settings = options, sorted(job.options.torch_executed_ops), str(job.target), base
+        options = vars(job.options) | {"torch_executed_ops": sorted(job.options.torch_executed_ops)}
+        self._limits = [options.pop(name) for name in _LIMITS]
+        settings = options | {"cache_dir": None}, str(job.target), base
         self._name = key("tuning", ops, job.table, settings, gpu_name(), __version__)
         saved = self._cache and self._cache.get(self._name)
-        self.all = list(map(_decode, json.loads(saved or "[]")))
+        self._ended, found = json.loads(saved or "[[], []]")
+        self.all: list[Result] = []
+        self._barred: list[Result] = []
+        for result in map(_decode, found):
+            is_barred = job.options.require_full_compilation and result.candidate.needs_pytorch
+            (self._barred if is_barred else self.all).append(result)
 
-    def save(self) -> None:
+    @property
+    def has_ended(self) -> bool:
+        """Whether a search under these limits has."""
+        return self._limits in self._ended
+
+    def save(self, has_ended: bool) -> None:
+        if has_ended and not self.has_ended:
+            self._ended.append(self._limits)
         if self._cache:
-            self._cache.put(self._name, json.dumps(list(map(_encode, self.all))).encode())
+            found = list(map(_encode, self.all + self._barred))
+            self._cache.put(self._name, json.dumps([self._ended, found]).encode())
 
     @property
     def profiles(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Tries single changes, then their combinations, and then builds for each optimum alone."""
+"""Tries Inductor, each optimum alone and single changes, and then combines those that gain."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import gc
 import itertools
 import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -24,9 +24,8 @@ from trtcompile.trials.tuning.bench import Bench, Timing
 from trtcompile.trials.tuning.candidates import Candidate
 from trtcompile.trials.tuning.results import Result, Results
 
-#: The shares of the budget by which the single changes, and then their combinations, must end.
-#: The rest is mostly for Inductor, which compiles for one optimum after another.
-_SINGLE_SHARE, _COMBINED_SHARE = 1 / 3, 1 / 2
+#: Inductor compiles for one optimum after another, until only this share of the budget is left.
+_LEFT_BY_INDUCTOR = 1 / 3
 
 
 def tuned(job: Job, default: Artifact, checked: Callable[[Draft], EngineArtifact]) -> Artifact:
@@ -35,16 +34,15 @@ def tuned(job: Job, default: Artifact, checked: Callable[[Draft], EngineArtifact
         warn("tune=True needs a GPU to time candidates on, so this is the default build.")
         return default
     results = Results(job, default.choices)
-    is_complete = bool(results.all) or _Search(job, default, results).run()
-    if not is_complete and not results.all[1:]:
+    has_ended = results.has_ended or _Search(job, default, results).run()
+    if not has_ended and not (results.all[1:] and results.profiles):
         return default
     while True:
         winners = results.winners(_max_variants(job))
         artifacts = _kept(job, default, winners, checked)
         if len(artifacts) == len(winners):
             break
-    if is_complete:
-        results.save()
+    results.save(has_ended)
     whole, *own = artifacts
     parts = [building.as_part(job, x, y.candidate) for x, y in zip(own, winners[1:], strict=True)]
     if parts:
@@ -61,10 +59,12 @@ class _Search:
     """Adds to `results` until it has tried all, or the budget is spent."""
 
     def __init__(self, job: Job, default: Artifact, results: Results) -> None:
-        self._start, self._default, self._results = time.monotonic(), default, results
+        self._default, self._results = default, results
+        self._end = time.monotonic() + job.options.tuning_budget
         # The plans that lose would push others out of the cache.
         options = dataclasses.replace(job.options, cache=False, debug_dir=None)
         self._job = dataclasses.replace(job, options=options)
+        self._may_use_inductor = not options.require_full_compilation and not default.state
         self._was_cut_short = False
 
     def run(self) -> bool:
@@ -89,62 +89,68 @@ class _Search:
         return True
 
     def _search(self, bars: Bars) -> None:
-        job, base, results = self._job, self._default.choices, self._results
-        self._bench = Bench(job, lower(job, base))
-        results.all.append(Result(Candidate(), self._measure(Candidate(), self._default)))
-        if not (profiles := results.profiles):
+        job, results = self._job, self._results
+        self._bench = Bench(job, lower(job, self._default.choices))
+        results.all[:1] = [Result(Candidate(), self._measure(Candidate(), self._default))]
+        if not results.profiles:
             return
-        self._try(candidates.single_changes(job, base), _SINGLE_SHARE, bars)
-        goals = [profiles, *([profile] for profile in profiles if _max_variants(job))]
-        combined = [x for goal in goals for x in _combinations(results.gains(goal))]
-        self._try(combined, _COMBINED_SHARE, bars)
+        self._rehearsals = building.Rehearsals(self._bench.kernels)
+        optima = self._optima()
+        for profile, only_for in optima.items() if self._may_use_inductor else ():
+            if self._seconds_left() > _LEFT_BY_INDUCTOR * job.options.tuning_budget:
+                whole = candidates.all_in_inductor(job.at(profile, job.optima[profile]))
+                self._try([dataclasses.replace(whole, only_for=only_for)], bars)
+        alone = [candidates.alone(x) for x in optima.values() if x is not None]
+        self._try([*alone, *candidates.single_changes(job, self._default.choices)], bars, later=1)
+        shared = _combinations(results.gains(results.profiles))
         # Each profile gets its first candidate before any gets its second.
-        by_rank = itertools.zip_longest(*map(self._for_one_shape, profiles))
-        self._try([x for rank in by_rank for x in rank if x], 1, bars)
+        by_rank = itertools.zip_longest(shared, *itertools.starmap(self._combined, optima.items()))
+        self._try([x for rank in by_rank for x in rank if x], bars)
 
-    def _for_one_shape(self, profile: int) -> list[Candidate]:
-        job, base = self._job, self._default.choices
-        is_static = not job.symbols.ranges
-        if not is_static and not _max_variants(job):
-            return []
-        best = next((result.candidate for result in self._results.gains([profile])), Candidate())
-        best = Candidate(best.description, best.choices)
-        found = [] if is_static else [best | Candidate("built for this shape alone")]
-        if not job.options.require_full_compilation and not self._default.state:
-            found.append(candidates.all_in_inductor(job.at(profile, job.optima[profile]), base))
-            if best.choices.in_torch or self._default.report.fallbacks:
-                found.append(best | Candidate("the PyTorch ops in Inductor", uses_inductor=True))
-        return [dataclasses.replace(x, only_for=None if is_static else profile) for x in found]
+    def _optima(self) -> dict[int, int | None]:
+        """The profiles that may get a build for their optimum, with its `only_for`."""
+        if not self._job.symbols.ranges:
+            return dict.fromkeys(self._results.profiles)
+        return {x: x for x in self._results.profiles if _max_variants(self._job)}
 
-    def _try(self, wanted: Sequence[Candidate], share: float, bars: Bars) -> None:
-        """Builds as many at once as the machine holds, and times them once all have ended."""
-        job, results = self._job, self._results.all
+    def _combined(self, profile: int, only_for: int | None) -> list[Candidate]:
+        gains = _combinations(self._results.gains([profile]))
+        found = [] if only_for is None else [x | candidates.alone(profile) for x in gains]
+        best = gains[0] if gains else Candidate()
+        if self._may_use_inductor and (best.choices.in_torch or self._default.report.fallbacks):
+            found.append(best | candidates.between_engines_in_inductor(only_for))
+        return found
+
+    def _try(self, wanted: Sequence[Candidate], bars: Bars, later: int = 0) -> None:
+        """In rounds of as many as the machine holds. It leaves time for `later` more rounds."""
+        results, width = self._results.all, _width(self._job)
         pending: list[Candidate] = []
         pending += (x for x in wanted if x not in (*pending, *(y.candidate for y in results)))
-        budget, base = job.options.tuning_budget, self._default.choices
-        deadline, end, width = self._start + share * budget, self._start + budget, _width(job)
         bars.report("start", "Tuning", len(pending))
-
-        def outlines(group: list[Candidate]) -> Iterator[building.Outline | Exception]:
-            for index, candidate in enumerate(group):
-                if time.monotonic() > (deadline if index or results[1:] else end):
-                    return
-                yield building.outline(job, base, candidate)
-
+        last_round = 0.0
         for first in range(0, len(pending), width):
-            group = pending[first : first + width]
-            # Until one candidate has been timed, the later steps have no use for their shares.
-            limit = deadline if results[1:] else end
-            built = building.built(outlines(group), building.rehearsed, width, job.device, limit)
-            for candidate in group:
-                artifact = built.pop(0) if built else None
-                is_late = candidate.uses_inductor and time.monotonic() > limit
-                if artifact is None or is_late:
-                    self._was_cut_short = True
-                else:
-                    results.append(Result(candidate, self._measure(candidate, artifact)))
-                bars.advance("Tuning")
+            if (left := self._seconds_left()) <= (1 + later) * last_round:
+                self._was_cut_short = True
+                break
+            self._round(pending[first : first + width], bars)
+            last_round = left - self._seconds_left()
         bars.report("finish", "Tuning", 0)
+
+    def _round(self, group: Sequence[Candidate], bars: Bars) -> None:
+        """Builds them side by side, and times them once all have ended."""
+        job, base = self._job, self._default.choices
+        outlines = (building.outline(job, base, x) for x in group if self._seconds_left() > 0)
+        built = building.built(outlines, self._rehearsals.of, _width(job), job.device, self._end)
+        for candidate in group:
+            artifact = built.pop(0) if built else None
+            if artifact is None or (candidate.uses_inductor and self._seconds_left() <= 0):
+                self._was_cut_short = True
+            else:
+                self._results.all.append(Result(candidate, self._measure(candidate, artifact)))
+            bars.advance("Tuning")
+
+    def _seconds_left(self) -> float:
+        return self._end - time.monotonic()
 
     def _measure(
         self, candidate: Candidate, built: Artifact | BaseException
@@ -163,9 +169,10 @@ class _Search:
 
 
 def _combinations(gains: Sequence[Result]) -> list[Candidate]:
-    """The best two changes together, the best four, and so on up to all."""
-    counts = sorted({min(2**n, len(gains)) for n in range(1, len(gains))})
-    return [functools.reduce(operator.or_, (x.candidate for x in gains[:n])) for n in counts]
+    """All the changes together, and so on down to the best four, the best two and the best."""
+    changes = [x.candidate for x in gains if not x.candidate.uses_inductor]
+    counts = sorted({min(2**n, len(changes)) for n in range(len(changes))}, reverse=True)
+    return [functools.reduce(operator.or_, changes[:count]) for count in counts]
 
 
 def _kept(
