@@ -9,6 +9,7 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from rig import processes, records, tables
 from rig.processes import Task
 from rig.workloads import LAYERS_VARIABLE
 
+from trtcompile.options import Options
 from trtcompile.runtime.executors import cpp
 from trtcompile.target.library import library
 
@@ -37,7 +39,8 @@ def parser() -> argparse.ArgumentParser:
     add("--results", type=Path, default=records.RESULTS, help="the folder to write to")
     add("--commit", default=os.environ.get("BENCHMARK_COMMIT"), help="where git cannot tell")
     add("--layers", type=int, help="cut each transformer to this depth")
-    add("--tuning-budget", type=float, default=240, help="the seconds of each tuned peer")
+    add("--tuning-budget", type=float, default=Options.tuning_budget, help="for each tuned peer")
+    add("--caches", help="a folder that keeps what the tuned peers share, for --resume")
     add("--dryrun", action="store_true", help="have model_sweep partition, and build no engine")
     return parser
 
@@ -100,6 +103,8 @@ def free_gigabytes(tasks: dict[str, Task]) -> float:
 def main() -> None:
     start, options = time.monotonic(), parser().parse_args()
     os.environ[LAYERS_VARIABLE] = str(options.layers or "")
+    caches = tempfile.TemporaryDirectory()
+    options.caches = options.caches or caches.name
     tasks = selected(options)
     if options.list:
         print(*tasks, sep="\n")

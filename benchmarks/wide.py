@@ -34,7 +34,7 @@ INDUCTOR, TORCH_TENSORRT = "inductor-best", "torch-tensorrt-fixed"
 DEFAULT, TUNED, TUNED_TENSORRT = "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt"
 OURS = {DEFAULT: "Default", TUNED: "Tuned", TUNED_TENSORRT: "Tuned, TensorRT alone"}
 #: Torch-TensorRT is not given the language models, whose calls write to a cache.
-DECODER_PEERS = (*OURS, INDUCTOR, "eager")
+DECODER_PEERS = (DEFAULT, TUNED_TENSORRT, TUNED, INDUCTOR, "eager")
 PEERS = (*DECODER_PEERS, TORCH_TENSORRT)
 #: Shapes at which the ranged workloads are also timed, away from their optimum.
 ODD_BATCH, ODD_LENGTH = 13, 77

@@ -117,8 +117,16 @@ def crashing(path):
     note(begun=True)
     os._exit(7)
 
+def first(path):
+    time.sleep(1)
+    os.makedirs(os.environ["TRTCOMPILE_CACHE_DIR"])
+
+def second(path):
+    note(finds_it=os.path.isdir(os.environ["TRTCOMPILE_CACHE_DIR"]))
+
 def find(path, key):
-    return Task(lambda: globals()[key](path), cores=0)
+    cache = f"{path}-cache" if key in ("first", "second") else ""
+    return Task(lambda: globals()[key](path), cores=0, cache=cache)
 """
 
 
@@ -127,13 +135,15 @@ def test_tasks_are_stopped_while_one_times_and_outlive_its_failure(load, tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     find = functools.partial(load("made_up_tasks").find, tmp_path / "ticks")
-    rows = {key: {} for key in ("ticking", "timing", "crashing")}
+    rows = {key: {} for key in ("ticking", "timing", "crashing", "first", "second")}
     for key, noted, _ in load("rig.processes").run({k: find(k) for k in rows}, find, 99, 300):
         rows[key] |= noted
-        if "failure" in rows["timing"] and "failure" in rows["crashing"]:
+        if "failure" in rows["timing"] and "failure" in rows["crashing"] and rows["second"]:
             break
     assert rows == {
         "ticking": {"begun": True},
         "timing": {"ticks": 0, "failure": "timed out"},
         "crashing": {"begun": True, "failure": "its process ended with status 7"},
+        "first": {},
+        "second": {"finds_it": True},
     }

@@ -32,7 +32,9 @@ def tasks(workloads: Mapping[str, Workload], options: argparse.Namespace) -> dic
             apart = [[label] for label in workload.calls]
             for labels in apart if _is_for_one_shape(peer) else [list(workload.calls)]:
                 work = functools.partial(_measure, workload, peer, labels, options.tuning_budget)
-                found[key(name, peer, labels[0])] = Task(work, *_needs(workload, peer))
+                shares = workload.is_tuned and "trtcompile" in peer
+                cache = f"{options.caches}/{name}" if shares else ""
+                found[key(name, peer, labels[0])] = Task(work, *_needs(workload, peer), cache)
     return found
 
 

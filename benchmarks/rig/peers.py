@@ -50,7 +50,7 @@ def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
         union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
         inputs[0] = trtcompile.Input(**union, dtype=inputs[0].dtype)
     source = (job.model, inputs) if job.workload.profiles else (job.export(),)
-    fast, seconds = timed(trtcompile.compile, *source, cache=False, **options)
+    fast, seconds = timed(trtcompile.compile, *source, cache=job.workload.is_tuned, **options)
     report = fast.report
     note(
         build_s=seconds,

@@ -1,7 +1,7 @@
 """Runs tasks side by side, each in a process of its own, and stops the others while one times.
 
-A task starts with empty caches and reports through `note`, so a crash or a timeout loses only what
-it had not measured yet.
+A task starts with empty caches, unless it shares one. It reports through `note`, so a crash or
+a timeout loses only what it had not measured yet.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ class Task(NamedTuple):
     cores: int = 1
     #: The most GPU memory that it and its workers take. With 0 it needs no GPU.
     gigabytes: float = 5
+    #: A folder for trtcompile's cache. Tasks that share one run in order, one at a time.
+    cache: str = ""
 
 
 class _Link(NamedTuple):
@@ -85,7 +87,11 @@ def run(
     running: list[_Process] = []
     try:
         while (pending or running) and time.monotonic() < deadline:
+            taken = {x.task.cache for x in running}
             for key, task in list(pending.items()):
+                if task.cache and task.cache in taken:
+                    continue
+                taken.add(task.cache)
                 wanted = [task, *(x.task for x in running)]
                 has_cores = sum(x.cores for x in wanted) <= CORES
                 if not running or (has_cores and sum(x.gigabytes for x in wanted) <= gigabytes):
@@ -204,6 +210,8 @@ def _begin(link: _Link, find: Callable[[str], Task], key: str, folder: str) -> N
 
         task = find(key)
         config.compile_threads = task.cores
+        if task.cache:
+            os.environ["TRTCOMPILE_CACHE_DIR"] = task.cache
         task.work()
         link.pipe.send(("end", {}))
 

@@ -44,6 +44,10 @@ class Workload:
     #: Of its weights, roughly.
     gigabytes: float = 0.3
 
+    @property
+    def is_tuned(self) -> bool:
+        return any("tuned" in peer for peer in self.peers)
+
     def is_odd(self, label: str) -> bool:
         """Whether the call is at no profile's optimum."""
         return label.startswith("odd ")
