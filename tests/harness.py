@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 from trtcompile import Input
 from trtcompile.artifact.choices import Choices
 from trtcompile.frontend.compile import compile_with
+from trtcompile.partition import support
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 #: "python" or "cpp" runs the whole suite on that runtime.
@@ -56,7 +58,9 @@ def compile_model(
     if not isinstance(model, torch.export.ExportedProgram):
         model = (model if isinstance(model, nn.Module) else Function(model)).to(DEVICE)
     options = {"min_block_size": 1, "runtime": RUNTIME} | on_device(options)
-    fast = compile_with(choices or Choices(), model, on_device(inputs), **options)
+    with mock.patch.object(support, "log") as log:
+        fast = compile_with(choices or Choices(), model, on_device(inputs), **options)
+    assert fallbacks or not log.debug.called, f"a decomposition hides that {log.debug.call_args}"
     assert len(fast.engines) == engines if engines is not None else fast.engines, fast.report
     assert fallbacks is None or len(fast.report.fallback_ops) == fallbacks, fast.report
     assert bool(fast.report.repairs) == repairs, fast.report  # one would hide a regression
