@@ -32,6 +32,7 @@ from trtcompile.graph import facts
 from trtcompile.lowering.quantization.rounding import is_within
 from trtcompile.options import Options
 from trtcompile.runtime.isolation import prepare_worker
+from trtcompile.runtime.memory import release_device_memory
 from trtcompile.runtime.method import CompiledMethod
 from trtcompile.runtime.module import CompiledModule
 from trtcompile.runtime.placement import Placement
@@ -154,6 +155,8 @@ def compile_declared(
         parts.append(Part(_build(job, choices, eager), region.profiles, reason))
     served = whole if len(branches) > 1 else branches[0].region
     artifact = joined(dataclasses.replace(table, conditions=served.table.conditions), parts)
+    if artifact.state:  # each buffer would take a part of a large free block, and so hold all of it
+        release_device_memory(device)
     compiled = CompiledModule(dataclasses.replace(artifact, weights=weights), placement)
     log.info("%s", compiled.report)
     return compiled

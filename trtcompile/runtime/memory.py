@@ -16,6 +16,11 @@ def release_host_memory() -> None:
         _malloc_trim(0)
 
 
+def release_device_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def make_room_or_raise(device: torch.device, error: Exception) -> None:
     """Raises `error`, unless torch has just given memory back to the driver: then try again.
 

@@ -16,6 +16,7 @@ from trtcompile.profiles.table import Shapes
 from trtcompile.runtime import cuda
 from trtcompile.runtime.isolation import RemoteTrial, Trial, is_out_of_memory, isolated
 from trtcompile.runtime.kernels import KernelFarm
+from trtcompile.runtime.memory import release_device_memory
 from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.jitter import can_tip
 from trtcompile.trials.probes import (
@@ -74,8 +75,7 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
         for index in order:
             trial.expect(Shapes(calls[index].call.profile, calls[index].call.shapes))
             if case := with_baseline(calls[index], ways):
-                if job.device.type == "cuda":
-                    torch.cuda.empty_cache()  # for the worker
+                release_device_memory(job.device)  # for the worker
                 yield case
                 # A minimum is offered at its second turn, and is cheaper to repeat than a maximum.
                 is_costly = case[0].where == _MAX and case[0].call.profile in with_minimum
@@ -87,8 +87,7 @@ def checked_engine(job: Job, stage: Stage, net: Network, engine: EngineArtifact)
         is_slow = len(stage.ops) >= _SLOW_OPS and len(engine.plan) <= _MAX_SHARED_PLAN
         compare(trial, stage, net, cases(farm.assisting(fixed, is_slow)))
         kernels = trial.kernels()
-    if job.device.type == "cuda":
-        torch.cuda.empty_cache()  # which leaves the process as it was
+    release_device_memory(job.device)  # which leaves the process as it was
     is_complete = len({check.call.profile for check in checks.kept}) == len(job.table.names)
     machine = "the reference runtime" if job.runs_on_reference else cuda.describe(job.device)
     return dataclasses.replace(

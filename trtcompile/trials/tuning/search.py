@@ -8,8 +8,6 @@ import operator
 import time
 from collections.abc import Callable, Sequence
 
-import torch
-
 from trtcompile.artifact.artifact import Artifact, EngineArtifact
 from trtcompile.artifact.variants import Part, joined
 from trtcompile.caller import warn
@@ -19,6 +17,7 @@ from trtcompile.compiler.passes import lower
 from trtcompile.graph import facts
 from trtcompile.runtime.bars import Bars, shown
 from trtcompile.runtime.kernels import affordable_workers
+from trtcompile.runtime.memory import release_device_memory
 from trtcompile.trials.tuning import building, candidates
 from trtcompile.trials.tuning.bench import Bench, Timing
 from trtcompile.trials.tuning.candidates import Candidate
@@ -164,8 +163,7 @@ class _Search:
             return dict.fromkeys(profiles, _problem(error))
         finally:
             gc.collect()
-            if self._job.device.type == "cuda":
-                torch.cuda.empty_cache()
+            release_device_memory(self._job.device)
 
 
 def _combinations(gains: Sequence[Result]) -> list[Candidate]:
