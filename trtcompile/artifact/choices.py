@@ -16,6 +16,7 @@ FORMS = {
     "linear.rows": ("exact", "padded"),
     "linear.one_row": ("matmul", "reduction"),
     "linear.one_row_input": ("fused", "barrier"),
+    "linear.one_row_outputs": ("single", "groups"),
     "linear.split_k": ("whole", "split"),
     "linear.bias": ("half", "float32"),
     "linear.int8_operands": ("rows_first", "weights_first"),

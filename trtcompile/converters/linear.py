@@ -3,7 +3,13 @@
 import functools
 import math
 
-from trtcompile.converters.forms.few_rows import SplitK, as_reduction, by_row_count, computed_once
+from trtcompile.converters.forms.few_rows import (
+    SplitK,
+    as_reduction,
+    by_row_count,
+    computed_once,
+    row_groups,
+)
 from trtcompile.converters.forms.many_rows import in_whole_tiles
 from trtcompile.converters.registry import Result, aten, converter
 from trtcompile.network.size import always_at_most
@@ -11,7 +17,9 @@ from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor
 from trtcompile.target.quirks import Quirk
 
 #: With this many input features or weights, a barrier before one row costs less than it saves.
-_BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 1 << 25
+_BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 3 << 24
+#: With this many, a reduction reads half-precision weights as fast as the memory gives them.
+_ROW_GROUPS = 2
 #: Split-K pays for up to this many rows of at least this many features, in this many parts.
 _SPLIT_K_MAX_ROWS, _SPLIT_K_MIN_FEATURES, _SPLIT_K_PARTS = 512, 1536, 4
 
@@ -27,10 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     weight = parts.split(weight)  # for both branches alike, or the plan would hold it twice
 
     def one_row(row: Tensor) -> Tensor:
-        is_long = always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
+        groups = row_groups(weight, _ROW_GROUPS)
+        is_long = groups == 1 and always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
         is_large = always_at_most(_BARRIER_MIN_WEIGHTS, weight.numel())
         row = computed_once(row, pays=is_long or is_large)
-        return parts.total(as_reduction(parts.split(row), weight)).to(x.dtype)
+        return parts.total(as_reduction(parts.split(row), weight, groups)).to(x.dtype)
 
     def several_rows(rows: Tensor) -> Tensor:
         return parts.total(parts.split(rows).matmul(weight, transpose=True)).to(x.dtype)

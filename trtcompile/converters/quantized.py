@@ -12,7 +12,12 @@ from trtcompile.converters.forms.eight_bits import (
     rounded,
     rounded_product,
 )
-from trtcompile.converters.forms.few_rows import as_reduction, by_row_count, computed_once
+from trtcompile.converters.forms.few_rows import (
+    as_reduction,
+    by_row_count,
+    computed_once,
+    row_groups,
+)
 from trtcompile.converters.forms.many_rows import by_row_range
 from trtcompile.converters.indexing import bounded
 from trtcompile.converters.linear import biased, flattened, split_k
@@ -25,6 +30,8 @@ from trtcompile.target.library import trt_dtype
 from trtcompile.target.quirks import Quirk
 
 _INT4_PAIRS = torch.uint8
+#: Twice as many as half-precision weights take, since these have half the bytes.
+_ROW_GROUPS = 4
 
 #: What one unit of each stored type is dequantized to. It is a power of two, so that the values
 #: stay exact, and small, so that float16 sums do not overflow.
@@ -90,7 +97,11 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
 
     def one_row(row: Tensor) -> Tensor:
-        return parts.total(as_reduction(parts.split(computed_once(row)), matrix(torch.float32)))
+        row, groups = parts.split(computed_once(row)), row_groups(weight, _ROW_GROUPS)
+        if has_groups or would_fold:
+            return parts.total(as_reduction(row, matrix(torch.float32), groups))
+        steps = dequantized(stored, net.tensor(1, torch.float32))  # saves a multiply for each
+        return parts.total(as_reduction(row, steps, groups)) * unit
 
     def fused(rows: Tensor) -> Tensor:
         rows, has_other_reader = parts.split(rows), tied or splits_at_one(x.shape[0])

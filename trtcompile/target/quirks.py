@@ -295,6 +295,10 @@ class Quirk(enum.Enum):
         "Inlines the ops before a reduction, and reruns them for each of its outputs",
         "Puts a fusion barrier before a long one-row matmul",
     )
+    RELOADED_OPERAND = _speed(
+        "A reduction loads its row again for each output, which slows the reading of the weights",
+        "Reduces two or four groups of a large matrix's rows apart, which then share one kernel",
+    )
     NO_SPLIT_K = _speed(
         "Leaves most of the GPU idle on a long matmul with few outputs", "Emits split-K itself"
     )

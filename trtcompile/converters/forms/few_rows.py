@@ -5,10 +5,13 @@ from collections.abc import Callable
 import torch
 
 from trtcompile.network.size import Dim, larger, splits_at_one
-from trtcompile.network.tensor import Tensor, replace, where
+from trtcompile.network.tensor import Tensor, concat, replace, where
 from trtcompile.target.quirks import Quirk
 
 Form = Callable[[Tensor], Tensor]
+
+#: From this many weights on, the time of one row goes to reading them.
+_GROUPS_MIN_WEIGHTS = 1 << 22
 
 
 def by_row_count(
@@ -39,14 +42,31 @@ def branched(x: Tensor, axis: int, count: Dim, first: Form, second: Form) -> Ten
     return x.net.either(parts, axis).reshape(replace(parts[0].shape, parts[0].axis(axis), rows))
 
 
-def as_reduction(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.mT` as a multiply and a sum, both in float32, which the builder makes one kernel."""
+def as_reduction(a: Tensor, b: Tensor, groups: int = 1) -> Tensor:
+    """`a @ b.mT` as a multiply and a sum, both in float32, which the builder makes one kernel.
+
+    In that, each load of `a` serves one row from each of `groups` equal parts of `b`.
+    """
     rows, columns = a.unsqueeze(-2), b.unsqueeze(-3)
     if columns.value is not None and columns.dtype != torch.float32:
         # The builder would fold a cast of the weights, and store them in float32. This makes them
         # depend on the input, and changes no result: a NaN there gives a NaN either way.
         columns = where(rows.isnan(), rows, columns)
-    return (rows.precise() * columns.precise()).reduce("SUM", [-1])
+    products, size = rows.precise() * columns.precise(), b.shape[-2] // groups
+    if groups == 1:
+        return products.reduce("SUM", [-1])
+    # The plan would hold a copy of each slice of the weights themselves.
+    parts = (products.narrow(-2, index * size, size) for index in range(groups))
+    return concat([part.reduce("SUM", [-1]) for part in parts], -1)
+
+
+def row_groups(weight: Tensor, count: int) -> int:
+    """`count`, if the reduction with this matrix is to have that many groups, and else 1."""
+    net, outputs = weight.net, weight.shape[-2]
+    if weight.value is None or int(outputs) % count:
+        return 1
+    pays = weight.value.numel() >= _GROUPS_MIN_WEIGHTS and net.target.has(Quirk.RELOADED_OPERAND)
+    return count if net.takes("linear.one_row_outputs", "groups", by_default=pays) else 1
 
 
 def computed_once(x: Tensor, pays: bool = True) -> Tensor:
