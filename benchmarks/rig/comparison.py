@@ -1,6 +1,7 @@
 """Times workloads on their peers, and reads those times back."""
 
 import argparse
+import collections
 import contextlib
 import functools
 import math
@@ -10,16 +11,19 @@ from typing import Any
 from torch import nn
 
 from rig.measures import allowed_error, error, median_us, noting_gpu_bytes, synchronize
-from rig.peers import PEERS, QUANTIZED, TUNING_WORKERS, Job
+from rig.peers import PEERS, QUANTIZED, Job, tuning_workers
 from rig.processes import Task, alone, note
 from rig.records import Row, Rows
 from rig.tables import grid, number
 from rig.workloads import Workload
+from trtcompile import StaticCacheLM
 from trtcompile.lowering.quantization.rounding import quantized
 from trtcompile.options import Options
 
 #: The label of one call of each shape, in turn.
 IN_TURN = "in turn"
+#: The lowest of this many medians counts. Just after the other tasks stop, one can be 10% higher.
+_PASSES = 2
 #: Eager is given a quantized peer's rounded weights, but does not round activations as it does.
 _MAX_ERROR_OF_ROUNDED_ACTIVATIONS = 0.6
 
@@ -54,7 +58,8 @@ def _needs(workload: Workload, peer: str) -> tuple[int, float]:
     """Cores and gigabytes. Compiling holds the model, its joined weights and an engine."""
     weights = workload.gigabytes
     if "tuned" in peer:
-        return TUNING_WORKERS, 5 + 2.6 * weights + TUNING_WORKERS * (1 + weights)
+        workers = tuning_workers(workload)
+        return workers, 5 + 2.6 * weights + workers * (1 + weights)
     if _quantization(peer):
         return 1, 5 + 2 * weights
     return 1, 5 + 2.6 * weights if "trtcompile" in peer else 3 + 1.3 * weights
@@ -74,7 +79,7 @@ def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: fl
     found = max([error(run(*call), wanted) for call, wanted in pairs for _ in range(4)])
     note(error=found, allowed_error=allowed, is_wrong=found > allowed)
     _time(run, job, labels)
-    if hasattr(run, "serving_stats"):
+    if hasattr(run, "serving_stats") and isinstance(job.model, StaticCacheLM):
         with noting_gpu_bytes(run, besides=sum(x.nbytes for x in run.buffers())):
             del run
 
@@ -89,9 +94,11 @@ def _time(run: Any, job: Job, labels: list[str]) -> None:
     steady = getattr(run, "steady", lambda _: contextlib.nullcontext(run))
     with alone():
         getattr(run, "choose", lambda: None)()
-        for label, call in zip(labels, job.calls, strict=True):
+        found = collections.defaultdict(list)
+        for label, call in _PASSES * list(zip(labels, job.calls, strict=True)):
             with steady(call) as ready:
-                note(**{f"us {label}": median_us(functools.partial(ready, *call))})
+                found[f"us {label}"].append(median_us(functools.partial(ready, *call)))
+        note(**{name: min(times) for name, times in found.items()})
         if job.workload.alternate:
             first, second = job.calls
             both = median_us(lambda: (run(*first), synchronize(), run(*second)))

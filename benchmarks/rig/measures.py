@@ -63,7 +63,8 @@ def allowed_error(model: torch.nn.Module, calls: list[Call], dtype: torch.dtype)
     """In bfloat16 it grows with a model's depth: to twice eager's own distance from float32."""
     if dtype != torch.bfloat16:
         return MAX_ERROR[dtype]
-    with alone():  # since the weights take twice their memory
+    is_large = sum(x.nbytes for x in model.parameters()) > 10e9  # and about to be twice that
+    with alone() if is_large else contextlib.nullcontext():
         wide = [[x.float() if x.is_floating_point() else x for x in call] for call in calls]
         exact = [model.float()(*call) for call in wide]
         model.to(dtype)

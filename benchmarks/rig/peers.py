@@ -19,8 +19,6 @@ from trtcompile.target.library import trt
 
 Runner = Callable[..., torch.Tensor]
 
-#: Several peers tune at once, so each gets only this many of the cores.
-TUNING_WORKERS = 3
 QUANTIZED = {
     "int4": {"weight_dtype": torch.int4},
     "fp8": {"weight_dtype": torch.float8_e4m3fn},
@@ -45,6 +43,8 @@ class Job:
 def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
     if options.get("activation_dtype"):
         options["calibration_calls"] = job.calls
+    if job.workload.is_large:  # checks would take minutes, and the benchmark has one of its own
+        options["verify"] = False
     inputs = job.workload.inputs(job.calls[0])
     if one_profile:
         union = job.workload.profiles[1] | {"min_shape": job.workload.profiles[0]["min_shape"]}
@@ -63,6 +63,11 @@ def ours(job: Job, one_profile: bool = False, **options: Any) -> Runner:
     return fast
 
 
+def tuning_workers(workload: Workload) -> int:
+    """Several peers tune at once, so each gets only this many of the cores."""
+    return 1 if workload.is_large else 3
+
+
 def tuned(job: Job, **options: Any) -> Runner:
     """The tuner takes timings of its own, for which it must be alone too."""
     from trtcompile.trials.tuning import bench, search
@@ -76,7 +81,7 @@ def tuned(job: Job, **options: Any) -> Runner:
 
     with (
         mock.patch.object(bench, "median_microseconds", timed_alone),
-        mock.patch.object(search, "affordable_workers", lambda *_: TUNING_WORKERS),
+        mock.patch.object(search, "affordable_workers", lambda *_: tuning_workers(job.workload)),
     ):
         return ours(job, tune=True, tuning_budget=job.tuning_budget, **options)
 
@@ -245,7 +250,6 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "trtcompile-one-profile": functools.partial(ours, one_profile=True),
     "trtcompile-backend": our_backend,
     "dynamo-alone": dynamo_alone,
-    # These have no checks but the benchmark's own, which saves minutes at the 8B size.
     **{
         f"trtcompile-{name}": functools.partial(ours, verify=False, **options)
         for name, options in {"unchecked": {}, **QUANTIZED}.items()

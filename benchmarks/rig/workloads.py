@@ -45,6 +45,10 @@ class Workload:
     gigabytes: float = 0.3
 
     @property
+    def is_large(self) -> bool:
+        return self.gigabytes > 10
+
+    @property
     def is_tuned(self) -> bool:
         return any("tuned" in peer for peer in self.peers)
 

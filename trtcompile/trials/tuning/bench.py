@@ -27,7 +27,7 @@ from trtcompile.trials.interpreter import Step, call, run_graph
 from trtcompile.trials.probes import made_up_inputs
 
 #: A timing takes at least this many calls and this long, after those that capture a CUDA graph.
-_MIN_CALLS, _MIN_SECONDS, _FIRST_CALLS = 9, 0.15, 3
+_MIN_CALLS, _MIN_SECONDS, _FIRST_CALLS = 7, 0.08, 3
 
 
 class Timing(NamedTuple):
@@ -118,6 +118,7 @@ def _measure(module: CompiledModule, artifact: Artifact, case: _Case, pin: int) 
     reset()
     if case.baseline and (found := case.baseline.violation(run())):
         return f"it gives {found}"
+    total = min(total, median_microseconds(run, reset, artifact.device))  # noise only ever adds
     runner = module.route(inputs, pin).destination.runner
     if runner.is_one_engine or not runner.engines:
         return Timing(total, float(runner.is_one_engine))
