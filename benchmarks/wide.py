@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import timm
@@ -30,12 +31,10 @@ from rig.workloads import (
 )
 from torch import nn
 
-INDUCTOR, TORCH_TENSORRT = "inductor-best", "torch-tensorrt-fixed"
+INDUCTOR = "inductor-best"
 DEFAULT, TUNED, TUNED_TENSORRT = "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt"
 OURS = {DEFAULT: "Default", TUNED: "Tuned", TUNED_TENSORRT: "Tuned, TensorRT alone"}
-#: Torch-TensorRT is not given the language models, whose calls write to a cache.
-DECODER_PEERS = (DEFAULT, TUNED_TENSORRT, TUNED, INDUCTOR, "eager")
-PEERS = (*DECODER_PEERS, TORCH_TENSORRT)
+PEERS = (DEFAULT, TUNED_TENSORRT, TUNED, INDUCTOR, "eager")
 #: Shapes at which the ranged workloads are also timed, away from their optimum.
 ODD_BATCH, ODD_LENGTH = 13, 77
 
@@ -116,7 +115,7 @@ def image_decoder() -> nn.Module:
 
 
 def language_model(size: str, batch: int = 1, **sizes: Any) -> Workload:
-    plain = decoder(size, DECODER_PEERS, batch=batch, **sizes)
+    plain = decoder(size, PEERS, batch=batch, **sizes)
     odd = {f"odd prefill {ODD_LENGTH}": tokens(batch, ODD_LENGTH, start=0)}
     return dataclasses.replace(plain, calls=odd | plain.calls)
 
@@ -150,43 +149,48 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
     return comparison.tasks(SUITE, options)
 
 
-def summary(rows: Rows, peer: str, other: str) -> tuple[float, float, str, str]:
-    """Over the calls at an optimum: the geometric mean, the worst, which that is, and how many."""
-    ratios = {
+def ratios(rows: Rows, suite: Mapping[str, Workload], peer: str, other: str) -> dict[str, float]:
+    """By the title of each call at an optimum."""
+    return {
         title: comparison.ratio(rows, name, label, peer, other)
-        for name, label, title in comparison.calls(SUITE)
-        if other in SUITE[name].peers and not SUITE[name].is_odd(label)
+        for name, label, title in comparison.calls(suite)
+        if not suite[name].is_odd(label)
     }
-    known = {title: ratio for title, ratio in ratios.items() if not math.isnan(ratio)}
-    count = f"{len(known)} of {len(ratios)}"
+
+
+def summary(found: Mapping[str, float]) -> tuple[float, float, str, str]:
+    """The geometric mean, the worst, which that is, and how many were measured."""
+    known = {title: ratio for title, ratio in found.items() if not math.isnan(ratio)}
+    count = f"{len(known)} of {len(found)}"
     if not known:
         return math.nan, math.nan, "", count
     title = max(known, key=known.__getitem__)
     return statistics.geometric_mean(known.values()), known[title], title, count
 
 
-def headline(rows: Rows) -> str:
+def means(other: str, default: Mapping[str, float], tuned: Mapping[str, float]) -> str:
     body = []
-    for other, label in ((INDUCTOR, "frozen Inductor"), (TORCH_TENSORRT, "Torch-TensorRT")):
-        for peer in (DEFAULT, TUNED):
-            mean, highest, title, count = summary(rows, peer, other)
-            found = (f"{mean:.2f}", f"{highest:.2f} ({title})", count)
-            body.append(
-                [f"{OURS[peer]} / {label}", *(found if title else ("not measured", "", ""))]
-            )
+    for peer, found in ((DEFAULT, default), (TUNED, tuned)):
+        mean, highest, title, count = summary(found)
+        cells = (f"{mean:.2f}", f"{highest:.2f} ({title})", count)
+        body.append([f"{OURS[peer]} / {other}", *(cells if title else ("not measured", "", ""))])
     has_any = any(row[-1] for row in body)
     return grid(["Time", "Geometric mean", "Worst row", "Rows"], body) if has_any else ""
 
 
+def headline(rows: Rows) -> str:
+    return means("frozen Inductor", *(ratios(rows, SUITE, x, INDUCTOR) for x in (DEFAULT, TUNED)))
+
+
 def table(rows: Rows) -> str:
     every = comparison.calls(SUITE)
-    ratios = (
+    body = (
         [title, *(comparison.ratio(rows, name, label, peer, INDUCTOR) for peer in OURS)]
         for name, label, title in every
     )
     parts = [
         comparison.times(rows, SUITE),
-        grid(["Time / Inductor's", *OURS.values()], ratios),
+        grid(["Time / Inductor's", *OURS.values()], body),
         _winners(rows),
         _goals(rows),
     ]
@@ -207,7 +211,7 @@ def _goals(rows: Rows) -> str:
     found = []
     limits = {DEFAULT: (1.15, None), TUNED: (0.95, 1.05), TUNED_TENSORRT: (None, None)}
     for peer, (for_mean, for_worst) in limits.items():
-        mean, highest, _, count = summary(rows, peer, INDUCTOR)
+        mean, highest, _, count = summary(ratios(rows, SUITE, peer, INDUCTOR))
         found.append(Figure(f"{OURS[peer]}: geometric mean of {count} rows", mean, for_mean))
         found.append(Figure(f"{OURS[peer]}: worst row", highest, for_worst))
     for label, is_float32 in (("half precision", False), ("float32", True)):

@@ -9,6 +9,7 @@ import gc
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -215,6 +216,7 @@ def _begin(link: _Link, find: Callable[[str], Task], key: str, folder: str) -> N
         task.work()
         link.pipe.send(("end", {}))
 
+    del sys.argv[1:]  # torch.fx's splitter, which Torch-TensorRT uses, parses them as its own
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     empty_caches()
     _serve(link, work)

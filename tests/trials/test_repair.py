@@ -96,7 +96,7 @@ def test_a_fault_where_only_one_axis_is_1_is_found(wrong_sine, axis):
 
 def test_another_form_keeps_the_model_in_one_engine(monkeypatch):
     as_reduction = linear.as_reduction
-    monkeypatch.setattr(linear, "as_reduction", lambda a, b: as_reduction(a, b) * 1.5)
+    monkeypatch.setattr(linear, "as_reduction", lambda *args: as_reduction(*args) * 1.5)
     inputs = [ranged((1, 8), ((2, 6, 12), 8), dtype=torch.half)]
     calls = [(x.half(),) for (x,) in CALLS]
     fast = repaired(Model().half(), inputs, *calls, require_full_compilation=True)
