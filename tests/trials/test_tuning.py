@@ -177,6 +177,14 @@ def test_an_optimum_gets_the_changes_that_lose_at_another(clock):
     assert kept(fast) == [both, "the default"]
 
 
+def test_the_default_serves_the_other_shapes_once_every_optimum_has_its_own_build(clock):
+    clock({"attention in": (0.9,), "alone": (0.5,)})
+    model, inputs = Block(), [ranged((1, (2, 4, 16), 8))]
+    fast = check(model, *CALLS[1:], inputs=inputs, engines=3, fallbacks=1, tune=True)
+    runners = [fast.route([x.to(DEVICE)], -1).destination.runner for (x,) in CALLS[1:]]
+    assert [len(runner.engines) for runner in runners] == [2, 1]
+
+
 def test_ctrl_c_keeps_the_best_so_far(clock, monkeypatch):
     clock({"activations": (0.5, 0.5)})
     monkeypatch.setattr(search, "_combinations", lambda _: signal.default_int_handler(0, None))

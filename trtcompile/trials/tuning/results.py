@@ -95,7 +95,9 @@ class Results:
             if (ratio := best.time(profile) / main.time(profile)) < 1 - _CLEAR_GAIN:
                 variants.append((ratio, best))
         variants.sort(key=lambda entry: entry[0])
-        return [main, *(result for _, result in variants[:max_variants])]
+        own_builds = [result for _, result in variants[:max_variants]]
+        # With every optimum taken, the main build serves only shapes at which nothing was timed.
+        return [self.all[0] if len(own_builds) == len(self.profiles) else main, *own_builds]
 
     def tunings(self, winners: list[Result]) -> tuple[Tuning, ...]:
         found = []
