@@ -1,9 +1,12 @@
 """Normalizations match eager, in each of aten's spellings."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import check
+from harness import check, compile_model
 from sweep import sweep, variants
+
+from trtcompile.artifact.choices import Choices
 
 aten = torch.ops.aten
 
@@ -51,3 +54,11 @@ def test_statistics_of_large_half_values_do_not_overflow():
         return F.layer_norm(x, (64,)), F.rms_norm(x, (64,)), F.group_norm(x, 2), F.instance_norm(x)
 
     check(function, ((torch.randn(2, 4, 64) * 2000).half(),))
+
+
+@pytest.mark.parametrize("before", [[], [torch.nn.Conv2d(64, 64, 1)]], ids=["alone", "convolved"])
+def test_a_large_group_norm_takes_the_layer_only_after_a_convolution(before):
+    model = torch.nn.Sequential(*before, torch.nn.GroupNorm(32, 64)).half()
+    call = (torch.randn(1, 64, 128, 160).half(),)
+    means = compile_model(model, call, choices=Choices({("group_norm", ""): "means"}))
+    assert (check(model, call).engines[0].plan != means.engines[0].plan) == bool(before)

@@ -64,6 +64,8 @@ def group_norm(
     has_layer = is_plain and x.dtype in HALF_TYPES and x.ndim == 4 and isinstance(channels, int)
     is_small = always_at_most(x.numel(), _SMALL_GROUP_NORM)
     pays = not is_small and net.target.has(Quirk.SLOW_STRIDED_REDUCTIONS)
+    if net.target.has(Quirk.CHANNELS_FIRST_GROUP_NORM):
+        pays = pays and net.recorder.has_layer("convolution_nd")
     if has_layer and groups != 1 and net.takes("group_norm", "layer", by_default=pays):
         scale, shift = (
             net.tensor(default if given is None else given, x.dtype).expand([channels]).along(1, 4)

@@ -232,6 +232,11 @@ class Quirk(enum.Enum):
         "Its attention layer cannot be told to accumulate in float32",
         "Emits matmul, softmax and matmul, which the builder fuses",
     )
+    CHANNELS_FIRST_GROUP_NORM = Record(
+        "limit",
+        "Has no Hopper kernel for its normalization layer on an image that no convolution has made",
+        "Takes two means for a group norm, unless the engine has a convolution before it",
+    )
     REFITTABLE_BYTES = Record(
         "limit",
         "Cannot build a refittable engine with int8 or fp8 constants",
