@@ -12,16 +12,14 @@ from rig.records import Rows
 PANELS = {
     ("resnet50-b1", "b1"): "ResNet-50, batch 1",
     ("bert-b1", "1x128"): "BERT-base, 1x128",
-    ("llm-135m", "decode"): "Llama 135M, decode",
-    ("llm-1b", "decode"): "Llama 1B, decode",
+    ("llama", "1x16"): "Llama 135M, 1x16",
     ("resnet50-b32", "b32"): "ResNet-50, batch 32",
     ("bert-b32", "32x128"): "BERT-base, 32x128",
-    ("llm-135m", "prefill 128"): "Llama 135M, prefill of 128",
-    ("llm-1b", "prefill 128"): "Llama 1B, prefill of 128",
+    ("mlp", "8x64"): "A tiny MLP",
 }
 PEERS = {
     "inductor": "Inductor",
-    "inductor-graph": "Inductor",
+    "inductor-best": "Frozen Inductor",
     "torch-tensorrt": "Torch-TensorRT",
     "trtcompile": "trtcompile",
 }
@@ -39,13 +37,13 @@ def draw(rows: Rows, path: Path) -> None:
         bars_of[title] = known
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "trtcompile"})
-    figure, panels = plt.subplots(2, len(PANELS) // 2, figsize=(11, 3.2), layout="constrained")
+    figure, panels = plt.subplots(2, len(PANELS) // 2, figsize=(11, 3.6), layout="constrained")
     for panel, (title, shown) in zip(panels.flat, bars_of.items(), strict=True):
         colors = ["#2f7d32" if label == "trtcompile" else "#a0a0a0" for label in shown]
         bars = panel.barh(list(shown), list(shown.values()), color=colors)
         panel.bar_label(bars, fmt="{:,.0f}", padding=3)
         panel.set_title(title, fontsize=10, loc="left")
-        panel.set(xticks=[], frame_on=False, xmargin=0.3, ylim=(2.5, -0.5))
+        panel.set(xticks=[], frame_on=False, xmargin=0.3, ylim=(len(PEERS) - 0.5, -0.5))
         panel.tick_params(length=0)
     gpus = ", ".join(dict.fromkeys(str(run["setup"]["card"]) for run in rows.runs))
     figure.suptitle(f"Latency in µs, float16, {gpus}", fontsize=10)
