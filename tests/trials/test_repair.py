@@ -104,6 +104,14 @@ def test_another_form_keeps_the_model_in_one_engine(monkeypatch):
     assert set(fast.artifact.choices.forms.values()) == {"matmul"}
 
 
+def test_a_cached_repair_in_pytorch_does_not_end_the_search_for_a_form(wrong_sine, tmp_path):
+    wrong_sine()
+    model, options = Model(), {"cache": True, "cache_dir": tmp_path}
+    repaired(model, CALLS[1], CALLS[1], engines=2, fallbacks=1, **options)
+    with pytest.raises(TrtCompileError, match="no form of"):
+        compile_model(model, CALLS[1], require_full_compilation=True, **options)
+
+
 def test_a_fault_that_repeats_in_every_layer_takes_one_repair(wrong_sine):
     wrong_sine()
     model = nn.Sequential(*(Model() for _ in range(3)))

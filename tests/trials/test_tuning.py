@@ -139,7 +139,7 @@ def test_inductor_may_take_the_ops_between_engines(clock, tmp_path):
 def test_inductor_may_take_a_whole_optimum(clock):
     clock({"all of it in Inductor": (0.5,)})
     model, inputs = nn.Linear(8, 8), [ranged((1, (2, 4, 16), 8))]
-    fast = check(model, *CALLS[1:], inputs=inputs, fallbacks=1, tune=True)
+    fast = check(model, *CALLS[1:], inputs=inputs, fallbacks=1, tune=True, tuning_budget=math.inf)
     assert kept(fast) == ["all of it in Inductor"] and fast.report.tunings[0].tensorrt_share == 0
 
 

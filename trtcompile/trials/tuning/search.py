@@ -96,7 +96,7 @@ class _Search:
         self._rehearsals = building.Rehearsals(self._bench.kernels)
         optima = self._optima()
         for profile, only_for in optima.items() if self._may_use_inductor else ():
-            if self._seconds_left() > _LEFT_BY_INDUCTOR * job.options.tuning_budget:
+            if self._seconds_left() >= _LEFT_BY_INDUCTOR * job.options.tuning_budget:
                 whole = candidates.all_in_inductor(job.at(profile, job.optima[profile]))
                 self._try([dataclasses.replace(whole, only_for=only_for)], bars)
         alone = [candidates.alone(x) for x in optima.values() if x is not None]
