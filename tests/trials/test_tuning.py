@@ -185,6 +185,16 @@ def test_the_default_serves_the_other_shapes_once_every_optimum_has_its_own_buil
     assert [len(runner.engines) for runner in runners] == [2, 1]
 
 
+def test_a_form_whose_time_depends_on_the_mask_is_not_tried(clock):
+    def attend(q, k, visible):
+        return F.scaled_dot_product_attention(q, k, k, visible, enable_gqa=True)
+
+    timed = clock({"attention.one_query": (0.5,)}).timed
+    call = torch.randn(1, 4, 1, 8), torch.randn(1, 2, 16, 8), torch.arange(16)[None] < 3
+    check(attend, call, tune=True)
+    assert "attention.one_query as matmul" in timed and "one_query_heads" not in str(timed)
+
+
 def test_ctrl_c_keeps_the_best_so_far(clock, monkeypatch):
     clock({"activations": (0.5, 0.5)})
     monkeypatch.setattr(search, "_combinations", lambda _: signal.default_int_handler(0, None))

@@ -17,7 +17,9 @@ from trtcompile.lowering.quantization.sites import Site, identity
 from trtcompile.partition.split import Stage
 
 #: These decisions serve to make a result right, and not to make it faster.
-_UNTUNED = ("fusion", "matmul.batch", "convolution.depthwise", "convolution.sum")
+_UNTUNED: tuple[str, ...] = ("fusion", "matmul.batch", "convolution.depthwise", "convolution.sum")
+#: Fused attention skips what a mask hides, so one timing says nothing of a fuller cache.
+_UNTUNED += ("attention.one_query_heads",)
 _ACTIVATIONS = kinds.packets("gelu silu mish")
 _VIEWS = kinds.packets("view reshape _unsafe_view permute transpose")
 _FOR_PYTORCH = {
