@@ -91,7 +91,7 @@ def theirs(rows: int) -> None:
 def inductor(size: str) -> None:
     workload = decoder(size)
     job = Job(workload, workload.model(), [workload.calls["decode"]()], 0)
-    allowed = allowed_error(job.model, job.calls, workload.dtype)
+    allowed = allowed_error(job.model, job.calls, workload)
     expected = job.model(*job.calls[0]).clone()
     step = functools.partial(inductor_best(job), *job.calls[0])
     note(error=(found := error(step(), expected)), allowed_error=allowed)

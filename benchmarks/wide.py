@@ -34,6 +34,7 @@ from torch import nn
 INDUCTOR = "inductor-best"
 DEFAULT, TUNED, TUNED_TENSORRT = "trtcompile", "trtcompile-tuned", "trtcompile-tuned-tensorrt"
 OURS = {DEFAULT: "Default", TUNED: "Tuned", TUNED_TENSORRT: "Tuned, TensorRT alone"}
+#: In this order, since each tuned peer goes on from the cache of the one before.
 PEERS = (DEFAULT, TUNED_TENSORRT, TUNED, INDUCTOR, "eager")
 #: Shapes at which the ranged workloads are also timed, away from their optimum.
 ODD_BATCH, ODD_LENGTH = 13, 77

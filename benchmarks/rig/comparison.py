@@ -67,7 +67,7 @@ def _needs(workload: Workload, peer: str) -> tuple[int, float]:
 
 def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: float) -> None:
     job = Job(workload, workload.model(), [workload.calls[x]() for x in labels], tuning_budget)
-    allowed = allowed_error(job.model, job.calls, workload.dtype)
+    allowed = allowed_error(job.model, job.calls, workload)
     expected = [job.model(*call).clone() for call in job.calls]
     run = PEERS[peer](job)
     if options := _quantization(peer):

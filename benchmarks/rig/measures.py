@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rig.processes import alone, clock, note
-from rig.workloads import DEVICE, Call
+from rig.workloads import DEVICE, Call, Workload
 
 #: A timing takes at least this many calls and this long. The first quarter only warms the GPU.
 MIN_CALLS, MIN_SECONDS = 16, 0.2
@@ -59,12 +59,11 @@ def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return ((actual.double() - expected.double()).norm() / norm).nan_to_num(1e30, 1e30).item()
 
 
-def allowed_error(model: torch.nn.Module, calls: list[Call], dtype: torch.dtype) -> float:
+def allowed_error(model: torch.nn.Module, calls: list[Call], workload: Workload) -> float:
     """In bfloat16 it grows with a model's depth: to twice eager's own distance from float32."""
-    if dtype != torch.bfloat16:
+    if (dtype := workload.dtype) != torch.bfloat16:
         return MAX_ERROR[dtype]
-    is_large = sum(x.nbytes for x in model.parameters()) > 10e9  # and about to be twice that
-    with alone() if is_large else contextlib.nullcontext():
+    with alone() if workload.is_large else contextlib.nullcontext():  # float32 doubles the memory
         wide = [[x.float() if x.is_floating_point() else x for x in call] for call in calls]
         exact = [model.float()(*call) for call in wide]
         model.to(dtype)

@@ -18,8 +18,6 @@ from trtcompile.target.quirks import Quirk
 
 #: With this many input features or weights, a barrier before one row costs less than it saves.
 _BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 3 << 24
-#: With this many, a reduction reads half-precision weights as fast as the memory gives them.
-_ROW_GROUPS = 2
 #: Split-K pays for up to this many rows of at least this many features, in this many parts.
 _SPLIT_K_MAX_ROWS, _SPLIT_K_MIN_FEATURES, _SPLIT_K_PARTS = 512, 1536, 4
 
@@ -35,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     weight = parts.split(weight)  # for both branches alike, or the plan would hold it twice
 
     def one_row(row: Tensor) -> Tensor:
-        groups = row_groups(weight, _ROW_GROUPS)
+        groups = row_groups(weight)
         is_long = groups == 1 and always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
         is_large = always_at_most(_BARRIER_MIN_WEIGHTS, weight.numel())
         row = computed_once(row, pays=is_long or is_large)

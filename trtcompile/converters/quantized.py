@@ -30,8 +30,6 @@ from trtcompile.target.library import trt_dtype
 from trtcompile.target.quirks import Quirk
 
 _INT4_PAIRS = torch.uint8
-#: Twice as many as half-precision weights take, since these have half the bytes.
-_ROW_GROUPS = 4
 
 #: What one unit of each stored type is dequantized to. It is a power of two, so that the values
 #: stay exact, and small, so that float16 sums do not overflow.
@@ -97,10 +95,11 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, tied: bool) -> Tensor:
         return _scaled(values, _times(scale, 1 / unit)).to(dtype) if has_groups else values
 
     def one_row(row: Tensor) -> Tensor:
-        row, groups = parts.split(computed_once(row)), row_groups(weight, _ROW_GROUPS)
+        row, groups = parts.split(computed_once(row)), row_groups(weight)
         if has_groups or would_fold:
             return parts.total(as_reduction(row, matrix(torch.float32), groups))
-        steps = dequantized(stored, net.tensor(1, torch.float32))  # saves a multiply for each
+        # Scaling the sums, and not the weights, saves a multiply for each weight.
+        steps = dequantized(stored, net.tensor(1, torch.float32))
         return parts.total(as_reduction(row, steps, groups)) * unit
 
     def fused(rows: Tensor) -> Tensor:

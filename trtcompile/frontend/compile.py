@@ -155,7 +155,8 @@ def compile_declared(
         parts.append(Part(_build(job, choices, eager), region.profiles, reason))
     served = whole if len(branches) > 1 else branches[0].region
     artifact = joined(dataclasses.replace(table, conditions=served.table.conditions), parts)
-    if artifact.state:  # each buffer would take a part of a large free block, and so hold all of it
+    # Torch would place the module's buffers in large cached blocks, which it then cannot free.
+    if artifact.state:
         release_device_memory(device)
     compiled = CompiledModule(dataclasses.replace(artifact, weights=weights), placement)
     log.info("%s", compiled.report)

@@ -234,7 +234,7 @@ class Quirk(enum.Enum):
     )
     CHANNELS_FIRST_GROUP_NORM = Record(
         "limit",
-        "Has no Hopper kernel for its normalization layer on an image that no convolution has made",
+        "Can lack a Hopper kernel for its normalization layer, unless a convolution precedes it",
         "Takes two means for a group norm, unless the engine has a convolution before it",
     )
     REFITTABLE_BYTES = Record(

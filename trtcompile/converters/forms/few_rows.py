@@ -10,7 +10,7 @@ from trtcompile.target.quirks import Quirk
 
 Form = Callable[[Tensor], Tensor]
 
-#: From this many weights on, the time of one row goes to reading them.
+#: From this many weights on, a one-row matmul is bound by reading them, and row groups pay.
 _GROUPS_MIN_WEIGHTS = 1 << 22
 
 
@@ -45,7 +45,8 @@ def branched(x: Tensor, axis: int, count: Dim, first: Form, second: Form) -> Ten
 def as_reduction(a: Tensor, b: Tensor, groups: int = 1) -> Tensor:
     """`a @ b.mT` as a multiply and a sum, both in float32, which the builder makes one kernel.
 
-    In that, each load of `a` serves one row from each of `groups` equal parts of `b`.
+    With `groups`, the rows of `b` are summed in that many reductions. The builder fuses those too,
+    so that each load of `a` serves several rows.
     """
     rows, columns = a.unsqueeze(-2), b.unsqueeze(-3)
     if columns.value is not None and columns.dtype != torch.float32:
@@ -55,14 +56,14 @@ def as_reduction(a: Tensor, b: Tensor, groups: int = 1) -> Tensor:
     products, size = rows.precise() * columns.precise(), b.shape[-2] // groups
     if groups == 1:
         return products.reduce("SUM", [-1])
-    # The plan would hold a copy of each slice of the weights themselves.
+    # Slices of the weights, unlike these of the products, would be copies in the plan.
     parts = (products.narrow(-2, index * size, size) for index in range(groups))
     return concat([part.reduce("SUM", [-1]) for part in parts], -1)
 
 
-def row_groups(weight: Tensor, count: int) -> int:
-    """`count`, if the reduction with this matrix is to have that many groups, and else 1."""
-    net, outputs = weight.net, weight.shape[-2]
+def row_groups(weight: Tensor) -> int:
+    """The `groups` of `as_reduction` for this matrix. One-byte weights gain from twice as many."""
+    net, outputs, count = weight.net, weight.shape[-2], 4 if weight.dtype.itemsize == 1 else 2
     if weight.value is None or int(outputs) % count:
         return 1
     pays = weight.value.numel() >= _GROUPS_MIN_WEIGHTS and net.target.has(Quirk.RELOADED_OPERAND)

@@ -51,7 +51,7 @@ class Bench:
         self._cases = {profile: case for profile, case in cases.items() if case}
         #: Those at whose optimum PyTorch takes some made-up call.
         self.profiles = list(self._cases)
-        #: The most that any engine of the first build measured has compiled.
+        #: The largest runtime cache among the engines of the default, which is measured first.
         self.kernels = b""
 
     def measure(self, artifact: Artifact, only_for: int | None) -> dict[int, Timing | str]:

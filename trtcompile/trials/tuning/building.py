@@ -92,14 +92,17 @@ def _filled(
 
 
 class Rehearsals:
-    """Each engine starts with the kernels of the last one like it, or else with the `first`."""
+    """Runs candidates' engines in workers, so that few of their kernels need compiling.
+
+    Each starts with the runtime cache of the last engine that had the same ops, or with `first`.
+    """
 
     def __init__(self, first: bytes) -> None:
         self._first = first
         self._kernels: dict[Hashable, bytes] = {}
 
     def of(self, draft: Draft) -> EngineArtifact:
-        """It has run in a worker at each optimum, which compiled kernels and crashed nothing."""
+        """The engine and its kernels, once it has run at each optimum without a crash."""
         engine, job, host = draft.build(), draft.job, torch.device("cpu")
         kind = tuple((node.target, facts.types(node)) for node in draft.stage.ops)
         engine = dataclasses.replace(engine, kernels=self._kernels.get(kind, self._first))

@@ -16,10 +16,12 @@ from trtcompile.graph import facts, kinds
 from trtcompile.lowering.quantization.sites import Site, identity
 from trtcompile.partition.split import Stage
 
-#: These decisions serve to make a result right, and not to make it faster.
-_UNTUNED: tuple[str, ...] = ("fusion", "matmul.batch", "convolution.depthwise", "convolution.sum")
-#: Fused attention skips what a mask hides, so one timing says nothing of a fuller cache.
-_UNTUNED += ("attention.one_query_heads",)
+_UNTUNED = (
+    # These serve to make a result right, and not to make it faster.
+    *("fusion", "matmul.batch", "convolution.depthwise", "convolution.sum"),
+    # Fused attention skips what a mask hides, so one timing says nothing of a fuller KV cache.
+    "attention.one_query_heads",
+)
 _ACTIVATIONS = kinds.packets("gelu silu mish")
 _VIEWS = kinds.packets("view reshape _unsafe_view permute transpose")
 _FOR_PYTORCH = {
@@ -71,7 +73,7 @@ def alone(profile: int) -> Candidate:
 
 
 def all_in_inductor(job: Job) -> Candidate:
-    """Inductor joins projections itself, with no copies."""
+    """Projections stay apart, since Inductor would copy each slice of a joined result."""
     apart = Choices({("projections", ""): "apart"})
     names = (node.name for node in facts.calls(lower(job, apart)))
     choices = apart | Choices(in_torch=dict.fromkeys(names, "Inductor ran the whole model faster"))

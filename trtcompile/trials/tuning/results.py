@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 class Results:
-    """The first is that of the default build. Searches under other limits share their timings."""
+    """The first is that of the default build. Searches that differ in `_LIMITS` share them."""
 
     def __init__(self, job: Job, base: Choices) -> None:
         self._job, self._cache = job, Cache.of(job.options)
@@ -52,7 +52,7 @@ class Results:
 
     @property
     def has_ended(self) -> bool:
-        """Whether a search under these limits has."""
+        """Whether a search with these values of `_LIMITS` has run to its end before."""
         return self._limits in self._ended
 
     def save(self, has_ended: bool) -> None:

@@ -107,10 +107,10 @@ class _Search:
         self._try([x for rank in by_rank for x in rank if x], bars)
 
     def _optima(self) -> dict[int, int | None]:
-        """The profiles that may get a build for their optimum, with its `only_for`."""
+        """By profile, the `only_for` of a build for its optimum: None if no shape varies."""
         if not self._job.symbols.ranges:
             return dict.fromkeys(self._results.profiles)
-        return {x: x for x in self._results.profiles if _max_variants(self._job)}
+        return {x: x for x in self._results.profiles} if _max_variants(self._job) else {}
 
     def _combined(self, profile: int, only_for: int | None) -> list[Candidate]:
         gains = _combinations(self._results.gains([profile]))
@@ -131,15 +131,15 @@ class _Search:
             if (left := self._seconds_left()) <= (1 + later) * last_round:
                 self._was_cut_short = True
                 break
-            self._round(pending[first : first + width], bars)
+            self._round(pending[first : first + width], width, bars)
             last_round = left - self._seconds_left()
         bars.report("finish", "Tuning", 0)
 
-    def _round(self, group: Sequence[Candidate], bars: Bars) -> None:
+    def _round(self, group: Sequence[Candidate], width: int, bars: Bars) -> None:
         """Builds them side by side, and times them once all have ended."""
         job, base = self._job, self._default.choices
         outlines = (building.outline(job, base, x) for x in group if self._seconds_left() > 0)
-        built = building.built(outlines, self._rehearsals.of, _width(job), job.device, self._end)
+        built = building.built(outlines, self._rehearsals.of, width, job.device, self._end)
         for candidate in group:
             artifact = built.pop(0) if built else None
             if artifact is None or (candidate.uses_inductor and self._seconds_left() <= 0):
