@@ -17,7 +17,9 @@ from trtcompile.network.tensor import HALF_TYPES, Scalar, Tensor
 from trtcompile.target.quirks import Quirk
 
 #: With this many input features or weights, a barrier before one row costs less than it saves.
-_BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 3 << 24
+_BARRIER_MIN_FEATURES, _BARRIER_MIN_WEIGHTS = 4096, 1 << 25
+#: Row groups share the ops that a reduction inlines, so with them it takes this many weights.
+_BARRIER_MIN_GROUPED = 3 << 24
 #: Split-K pays for up to this many rows of at least this many features, in this many parts.
 _SPLIT_K_MAX_ROWS, _SPLIT_K_MIN_FEATURES, _SPLIT_K_PARTS = 512, 1536, 4
 
@@ -35,7 +37,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Result
     def one_row(row: Tensor) -> Tensor:
         groups = row_groups(weight)
         is_long = groups == 1 and always_at_most(_BARRIER_MIN_FEATURES, row.shape[1])
-        is_large = always_at_most(_BARRIER_MIN_WEIGHTS, weight.numel())
+        least = _BARRIER_MIN_WEIGHTS if groups == 1 else _BARRIER_MIN_GROUPED
+        is_large = always_at_most(least, weight.numel())
         row = computed_once(row, pays=is_long or is_large)
         return parts.total(as_reduction(parts.split(row), weight, groups)).to(x.dtype)
 
