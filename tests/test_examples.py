@@ -107,6 +107,7 @@ def test_generate_refuses_to_run_past_the_cache(run, llama, capsys, count):
 )
 def test_a_wrong_engine_fails_the_example(run, request, monkeypatch, name, model, op):
     monkeypatch.setitem(CONVERTERS, getattr(torch.ops.aten, op).default, lambda x, **_: x * -8)
+    monkeypatch.setattr("trtcompile.trials.loop._tried", lambda draft: draft.build())  # unchecked
     with pytest.raises(SystemExit, match=r"allowed|differ"):
         run(name, "--model", request.getfixturevalue(model))
 

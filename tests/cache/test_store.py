@@ -124,8 +124,8 @@ def test_converters_count(builds):
         return x + x.net.layer("constant", (3,), np.ones(3, np.float32))
 
     def behind_the_recipe(x):
-        layer = x.net.definition.add_unary(x.trt, trt.UnaryOperation.EXP)
-        return x.net.wrap(layer.get_output(0), x.shape)
+        layer = x.net.definition.add_unary(x.trt, trt.UnaryOperation.NEG)
+        return 1 - x.net.wrap(layer.get_output(0), x.shape)
 
     assert [compiled(lambda x: x + 1), compiled(lambda x: x + 1)] == [1, 0]
     assert compiled(lambda x: x - -1) == 1

@@ -48,7 +48,7 @@ def test_a_forgotten_dtype_is_named(name, rows):
 
 
 def test_an_exported_program_is_refused_too():
-    program = torch.export.export(nn.Linear(8, 8).half(), (torch.ones(2, 8),))
+    program = torch.export.export(nn.Linear(8, 8).to(DEVICE).half(), (torch.ones(2, 8).to(DEVICE),))
     with pytest.raises(TrtCompileError, match=r"aten.linear.*float32 and torch.float16"):
         compile_model(program)
 

@@ -8,9 +8,10 @@ import weakref
 
 import pytest
 import torch
-from harness import DEVICE, assert_close, assert_matches, compile_model, on_device, ranged
+from harness import DEVICE, RUNTIME, assert_close, assert_matches, compile_model, on_device, ranged
 from torch import nn
 
+import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.frontend.replica import replica
 
@@ -98,7 +99,9 @@ def test_the_model_keeps_its_own_tensors_at_every_moment():
 
     model = Recurrent().eval().to(DEVICE)
     before, seen = snapshot(), set()
-    fast = compile_model(model, [ROWS], engines=None, fallbacks=None)
+    # Not through the harness, whose `to` gives a GRU new storage on a GPU.
+    fast = trtcompile.compile(model, [ROWS], runtime=RUNTIME)
+    assert fast.engines and not fast.report.repairs
     assert seen == {before} and snapshot() == before
     assert_matches(fast, model, *CALLS)
 

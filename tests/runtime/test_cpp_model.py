@@ -29,7 +29,8 @@ def _without_gradients():
 
 def compiled(model, inputs=None, **options):
     """On the CPU, which keeps the networks for the host, and plans that run on any GPU."""
-    fast = trtcompile.compile(model.eval(), inputs, require_full_compilation=True, **options)
+    model.register_buffer("anchor", torch.zeros(1))  # a model with no tensor would go to the GPU
+    fast = trtcompile.compile(model.eval(), inputs, **{"require_full_compilation": True} | options)
     assert fast.engines and not fast.report.repairs
     return fast
 
@@ -208,7 +209,9 @@ class Branching(nn.Module):
 
 def test_variants_and_engines_in_a_row(place):
     options = {"torch_executed_ops": {"aten.t"}, "min_block_size": 1}
-    fast = trtcompile.compile(Branching(), [ranged(((2, 4, 9), 5))], **options)
+    fast = compiled(
+        Branching(), [ranged(((2, 4, 9), 5))], require_full_compilation=False, **options
+    )
     assert [len(variant.engines) for variant in fast.variants] == [2, 2]
     with opened(fast.artifact, place) as cpp:
         cpp("warm_up")

@@ -135,7 +135,8 @@ def test_changing_shapes_does_not_leak(runtime):
     model = torch.nn.Sequential(*[layer] * 4).half().eval()
     inputs = [ranged((2, (2, 8, 16), 64), dtype=torch.half)]
     fast = compile_model(model, inputs, runtime=runtime, cuda_graphs=False, verify=False)
-    calls, marks = [torch.randn(2, n, 64, device="cuda").half() for n in (8, 16)], []
+    # The optimum has a context of its own, whose shape never changes.
+    calls, marks = [torch.randn(2, n, 64, device="cuda").half() for n in (7, 16)], []
     for _ in range(6):
         for change in range(MAX_SHAPE_CHANGES):
             fast(calls[change % 2])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import sympy
 import torch
@@ -31,6 +31,8 @@ class Job:
     target: Target
     #: By the name of a placeholder, the example tensor that the user gave for it, if any.
     examples: Mapping[str, torch.Tensor]
+    #: By output, the strides that eager gave at some size. They overrule those of the trace.
+    strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def runs_on_reference(self) -> bool:

@@ -40,7 +40,7 @@ def layouts(job: Job) -> tuple[Layout, ...]:
         if not is_fresh or sharers[owner] > 1 or not all(map(symbols.knows, sizes)):
             continue
         known = [evaluate(symbols.expr(size), largest) for size in sizes]
-        shape, strides = known[: value.ndim], known[value.ndim :]
+        shape, strides = known[: value.ndim], job.strides.get(index, known[value.ndim :])
         long = [axis for axis in order_of(strides) if shape[axis] > 1]
         if long != sorted(long) and all(strides[axis] for axis in long):
             found.append(Layout(index, order_of(strides)))

@@ -151,6 +151,8 @@ def compile_declared(
         if index and options.debug_dir:
             own = dataclasses.replace(own, debug_dir=Path(options.debug_dir, f"trace_{index}"))
         job = Job(graph, signature, region.table, region.symbols, device, own, target, examples)
+        if eager:
+            job = dataclasses.replace(job, strides=eager.strides(region, facts.state_names(graph)))
         calibrate(job, calls)
         parts.append(Part(_build(job, choices, eager), region.profiles, reason))
     served = whole if len(branches) > 1 else branches[0].region

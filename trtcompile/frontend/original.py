@@ -88,6 +88,14 @@ class Original:
         later = fresh and self._result(self.declaration, [other, inputs], ())
         return bool(later) and not _same(later, fresh)
 
+    def strides(self, region: Region, changing: Sequence[str]) -> dict[int, tuple[int, ...]]:
+        """By output, if a trace may be wrong about them: export turns off cuDNN's channels-last."""
+        if all(x.is_contiguous() for x in self.model.parameters() if x.ndim > 3):
+            return {}
+        _, result = self._first_result(self.declaration, region, changing)
+        outputs = enumerate(leaf for _, leaf in (result[0] if result else ()))
+        return {i: x.stride() for i, x in outputs if getattr(x, "layout", None) is torch.strided}
+
     def made_up(self, region: Region) -> Iterator[list[Any]]:
         """Flat inputs to try in turn, the small ones first."""
         symbols, leaves = region.symbols, [leaf for _, leaf in self.declaration.variables]
