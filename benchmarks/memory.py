@@ -7,7 +7,7 @@ import random
 import psutil
 import torch
 from rig.measures import used_bytes
-from rig.processes import CORES, Task, note
+from rig.processes import Task, alone, note
 from rig.records import Rows
 from rig.tables import grid
 from rig.workloads import DEVICE
@@ -50,14 +50,15 @@ def measure(runtime: str) -> None:
     # Each profile's context is renewed a few times, so that memory has reached its steady peak.
     for _ in range(max(2, 6 * MAX_SHAPE_CHANGES // SHAPES)):
         sweep(3)
-    gpu, host, done = used_bytes(), psutil.Process().memory_info().rss, 0
-    while done < CALLS:
-        done += sweep(20)
-    note(gpu_bytes=used_bytes() - gpu, host_bytes=psutil.Process().memory_info().rss - host)
+    with alone(300):
+        gpu, host, done = used_bytes(), psutil.Process().memory_info().rss, 0
+        while done < CALLS:
+            done += sweep(20)
+        note(gpu_bytes=used_bytes() - gpu, host_bytes=psutil.Process().memory_info().rss - host)
 
 
 def tasks(options: argparse.Namespace) -> dict[str, Task]:
-    return {name: Task(functools.partial(measure, name), CORES) for name in ("cpp", "python")}
+    return {name: Task(functools.partial(measure, name)) for name in ("cpp", "python")}
 
 
 def table(rows: Rows) -> str:

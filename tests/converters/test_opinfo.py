@@ -154,7 +154,7 @@ def test_static(name, record_property):
     outcome = run_static(name, samples) if samples else ("not exported", "no sample is dense")
     if apart:
         assert run_static(name, apart)[0] == "fallback", "its integers are listed as falling back"
-    record_property("outcome", outcome)
+    record_property("outcome", outcome[0])
     allowed = {
         "fallback": [exceptions.FALLS_BACK, exceptions.STATIC_FALLS_BACK],
         "constant": [exceptions.CONSTANT],
@@ -167,7 +167,7 @@ def test_static(name, record_property):
 def test_dynamic(name, record_property, monkeypatch):
     monkeypatch.setattr("trtcompile.frontend.branches.MAX_SPLITS", 0)  # one trace for all sizes
     outcome = run_dynamic(name, ENTRIES[name])
-    record_property("outcome", outcome)
+    record_property("outcome", outcome[0])
     allowed = {
         "fallback": [exceptions.FALLS_BACK, exceptions.DYNAMIC_FALLS_BACK],
         "no ranges": [exceptions.FALLS_BACK, exceptions.NO_RANGES],
