@@ -23,15 +23,19 @@ def before(release, names):
     return names if torch.__version__ < release else ""
 
 
+def since(release, names):
+    return "" if before(release, names) else names
+
+
 _RANDOM = {
     "it is random": """
         bernoulli cauchy exponential geometric log_normal multinomial normal normal.* rand* uniform
         pca_lowrank svd_lowrank F.dropout F.dropout3d F.feature_alpha_dropout.with_train
         F.fractional_max_pool* F.multi_head_attention_forward F.rrelu""",
 }
-_SOMETIMES_RANDOM = {"later samples are random": "F.alpha_dropout F.scaled_dot_product_attention"}
+_SOMETIMES_RANDOM = "F.alpha_dropout F.dropout2d F.scaled_dot_product_attention"
 #: These get one sample to an engine, so that both sides draw the same numbers.
-RANDOM = Table(_RANDOM | _SOMETIMES_RANDOM | {"its last samples are random": "F.dropout2d"})
+RANDOM = Table(_RANDOM | {"later samples are random": _SOMETIMES_RANDOM})
 
 FALLS_BACK = Table(
     _RANDOM
@@ -52,7 +56,6 @@ FALLS_BACK = Table(
             digamma erfinv i0 igamma* lgamma mvlgamma.* polygamma.* special.*bessel_*
             special.*_polynomial_* special.airy_ai special.erfcx special.i0e special.i1*
             special.log_ndtr special.ndtri special.polygamma.* special.zeta""",
-        "a sample takes its range from the data": "histc",
         "it reads the bits of a float": "frexp nextafter",
         "a floating-point remainder is exact only for a constant divisor": """
             __rmod__ div.floor_rounding floor_divide fmod remainder""",
@@ -67,6 +70,7 @@ FALLS_BACK = Table(
             median mode nanmedian nonzero_static searchsorted
             nanquantile quantile
             isin torch.ops.aten.*_for_cpu F.linear_cross_entropy.chunked*""",
+        "torch has a sample that takes its range from the data": since("2.14", "histc"),
         "torch has no decomposition for it": before("2.14", "max_pool2d_with_indices_backward"),
     }
 )
@@ -76,8 +80,9 @@ STATIC_FALLS_BACK = Table({"a sample writes to its weights": "F.embedding"})
 INTEGERS_FALL_BACK = Table({"an integer power needs a constant exponent": "__rpow__ pow"})
 
 DYNAMIC_FALLS_BACK = Table(
-    _SOMETIMES_RANDOM
-    | {
+    {
+        "the first sample with axes that may vary is random": "F.alpha_dropout "
+        + since("2.14", "F.scaled_dot_product_attention"),
         "the ranges reach the kernel's own axes": "F.conv[123]d F.conv_transpose*",
         "at some size in the ranges, the result's shape is not the traced one": """
             __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy vsplit
@@ -102,6 +107,7 @@ NO_RANGES = Table(
 NEVER_SIZE_ONE = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
+        "it is refused, as no pivots fit the one narrow matrix that is tried": "lu_unpack",
         "with one value to a channel, eager magnifies its own rounding": """
             _batch_norm_with_update native_batch_norm""",
     }

@@ -74,13 +74,19 @@ class Sample:
         pairs = zip(wide.eager(device), self.eager(device), strict=True)
         return [x.to(like.dtype) if isinstance(x, torch.Tensor) else x for x, like in pairs]
 
-    def is_valid(self):
-        """Asks the CPU, where a bad index is an exception and not a device-side assert."""
+    def is_valid(self, device="cpu"):
+        """On the CPU, a bad index is an exception and not a device-side assert."""
         try:
-            self.eager()
+            self.eager(device)
         except Exception:
             return False
         return True
+
+    def is_valid_at(self, sizes):
+        """Some of eager's kernels for a GPU fail where the result is empty."""
+        if not (sample := self.resized(sizes)).is_valid():
+            return False
+        return all(x.numel() for x in tensors_in(sample.eager())) or sample.is_valid(DEVICE)
 
     def resized(self, sizes):
         """With each axis whose size is a key of `sizes` cut to that key's value."""
@@ -127,8 +133,8 @@ def shrinkable(sample, *, to_one, limit=None):
     """The least size to which the axes of each size can be cut together, where eager allows it."""
     least = {}
     for size in dict.fromkeys(n for x in sample.tensors for n in x.shape if n > 2 - to_one):
-        if len(least) != limit and sample.resized(least | {size: size - 1}).is_valid():
-            reaches_one = to_one and sample.resized(least | {size: 1}).is_valid()
+        if len(least) != limit and sample.is_valid_at(least | {size: size - 1}):
+            reaches_one = to_one and sample.is_valid_at(least | {size: 1})
             least[size] = 1 if reaches_one else size - 1
     return least
 

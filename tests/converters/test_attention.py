@@ -122,11 +122,13 @@ def test_one_query_keeps_large_scores_exact_on_few_and_on_many_shared_heads(batc
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [4, 13, 20])
-def test_a_head_size_that_is_no_multiple_of_8(dtype, size):
+@pytest.mark.parametrize("by_hand", [False, True], ids=["fused", "by hand"])
+def test_a_head_size_that_is_no_multiple_of_8(dtype, size, by_hand):
     def attention(x, memory):
         q, k, v = (y.unflatten(-1, (6, size)).transpose(1, 2) for y in (x, *memory.chunk(2, -1)))
-        by_hand = (q @ k.mT * 0.125).softmax(-1) @ v
-        return F.scaled_dot_product_attention(q, k, v), by_hand
+        if by_hand:
+            return (q @ k.mT * 0.125).softmax(-1) @ v
+        return F.scaled_dot_product_attention(q, k, v)
 
     check(attention, tuple(torch.randn(2, 16, 6 * size * n, dtype=dtype) for n in (1, 2)))
 
@@ -168,12 +170,14 @@ def test_a_batch_of_single_causal_queries(queries):
 @pytest.mark.parametrize("as_image", [False, True], ids=["tokens", "image"])
 def test_channels_first_after_attention(dtype, as_image):
     class Block(torch.nn.ModuleList):
-        def forward(self, query, memory):
-            mixed = F.scaled_dot_product_attention(query, memory, memory)
-            y = self[1](self[0](mixed.transpose(1, 2).flatten(2)))
+        def forward(self, x, memory):
+            heads = (y.unflatten(-1, (2, 8)).transpose(1, 2) for y in (x, memory, memory.flip(1)))
+            mixed = F.scaled_dot_product_attention(*heads)
+            y = self[1](self[2](x + self[0](mixed.transpose(1, 2).flatten(2))))
             return y.unflatten(1, (8, 8)).permute(0, 3, 1, 2) if as_image else y.transpose(1, 2)
 
-    model = Block([torch.nn.Linear(16, 16), torch.nn.Linear(16, 64)]).to(dtype)
-    calls = [tuple(torch.randn(n, 2, length, 8).to(dtype) for length in (64, 4)) for n in (2, 4)]
-    inputs = [ranged(((2, 2, 4), 2, length, 8), dtype=dtype) for length in (64, 4)]
+    layers = [torch.nn.Linear(16, 16), torch.nn.Linear(16, 64), torch.nn.LayerNorm(16)]
+    model = Block(layers).to(dtype)
+    calls = [tuple(torch.randn(n, length, 16).to(dtype) for length in (64, 4)) for n in (2, 3, 4)]
+    inputs = [ranged(((2, 3, 4), length, 16), dtype=dtype) for length in (64, 4)]
     check(model, *calls, inputs=inputs, verify=False)

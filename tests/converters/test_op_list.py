@@ -17,12 +17,12 @@ def converted():
 
 
 def fallbacks():
-    """Without the gaps of older releases of torch, so that the page is the same on each."""
+    """Without what differs between releases of torch, so that the page is the same on each."""
     from opinfo_exceptions import FALLS_BACK, INTEGERS_FALL_BACK
 
     rows = ["| Because | Entries |", "| --- | --- |"]
     for reason, names in (FALLS_BACK.by_reason | INTEGERS_FALL_BACK.by_reason).items():
-        if not reason.startswith("torch has no"):
+        if not reason.startswith("torch has"):
             listed = ", ".join(f"`{name}`" for name in names.split())
             rows.append(f"| {reason[0].upper()}{reason[1:]} | {listed} |")
     return "\n".join(rows)

@@ -334,6 +334,14 @@ def test_made_up_pivots_never_reach_a_kernel_that_trusts_them(pivots):
         torch.lu_unpack(torch.eye(3), torch.tensor(pivots, dtype=torch.int32))
 
 
+@pytest.mark.parametrize("offsets", [[-1, 2], [2, 1], [0, 4], [[0, 1]]], ids=str)
+def test_made_up_offsets_never_reach_a_kernel_that_trusts_them(offsets):
+    with CheckedIndices():
+        assert torch.segment_reduce(torch.ones(3), "sum", offsets=torch.tensor([0, 3])) == 3
+        with pytest.raises(BadIndex):
+            torch.segment_reduce(torch.ones(3), "sum", offsets=torch.tensor(offsets))
+
+
 def test_a_branch_on_the_length_of_a_mask_costs_no_copy_of_the_weights():
     def masked(x, mask):
         if mask.shape[0] < x.shape[0]:

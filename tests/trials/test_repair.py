@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, assert_matches, check, compile_model, ranged
+from harness import DEVICE, assert_close, assert_matches, check, compile_model, ranged
 from torch import nn
 
 import trtcompile
@@ -19,7 +19,10 @@ from trtcompile.converters.registry import CONVERTERS
 from trtcompile.network import loops
 from trtcompile.network.recipe import AddLayer
 from trtcompile.runtime import isolation, worker
+from trtcompile.target.target import Target
+from trtcompile.trials.baseline import Baseline
 from trtcompile.trials.blame import Suspect
+from trtcompile.trials.indices import CheckedIndices
 from trtcompile.trials.probes import Probe
 
 aten = torch.ops.aten
@@ -313,3 +316,34 @@ def test_a_faulty_loop_is_replaced(monkeypatch, length):
     inputs, call = [ranged((length, 8), dtype=torch.half)], (torch.randn(17, 8).half(),)
     fast = repaired(Tagger().half().eval(), inputs, call, engines=1 + varies, fallbacks=None)
     assert fast.report.fallback_ops == ["aten.rnn_tanh.input"] * varies
+
+
+def test_any_value_may_stay_where_the_indices_of_an_unpooling_repeat():
+    args = torch.tensor([[[1.0, 3, 2, 5]]]), torch.tensor([[[0, 0, 0, 2]]]), [1, 4]
+    node = torch.fx.Graph().call_function(aten.max_unpool2d.default, args)
+    allowed = Target.for_building(cpu := torch.device("cpu"), ()).precision
+    with CheckedIndices():
+        baseline = Baseline([node.target(*args)], lambda step: [step(node, args, {})], allowed, cpu)
+    for kept in (1.0, 2.0, 3.0):
+        assert not baseline.violation([torch.tensor([[[kept, 0, 5, 0]]])])
+        assert baseline.violation([torch.tensor([[[kept, 0, 4, 0]]])])
+
+
+@pytest.mark.gpu  # the reference runtime refuses to write twice to one place
+def test_repeated_indices_of_an_unpooling_raise_no_alarm():
+    def unpool(x, indices):
+        return F.max_unpool2d(x, indices, 2) * 2
+
+    call = F.max_pool2d(torch.randn(2, 3, 4, 4), 2, return_indices=True)
+    inputs = [ranged(((1, 2, 4), 3, 2, 2), dtype=y.dtype) for y in call]
+    fast = check(unpool, call, tuple(y[:1] for y in call), inputs=inputs)
+    assert fast.report.engines[0].checked_on
+
+
+def test_an_overflow_within_a_float16_kernel_of_eager_raises_no_alarm():
+    x, signs = torch.linspace(-30, 30, 64).half(), torch.linspace(-1, 1, 64).sign().half()
+    assert F.soft_margin_loss(x, -signs).isinf()
+    fast = compile_model(F.soft_margin_loss, [x, signs])
+    assert fast.report.engines[0].checked_on
+    exact = F.soft_margin_loss(x.float(), -signs.float()).half()
+    assert_close(fast(x.to(DEVICE), -signs.to(DEVICE)).cpu(), exact)

@@ -144,6 +144,8 @@ class Quirk(enum.Enum):
         "Fuses half-precision attention into a wrong kernel if the head size is no multiple of 8",
         "Puts a fusion barrier after the softmax",
         reproducer="converters/test_attention.py::test_a_head_size_that_is_no_multiple_of_8",
+        unreproduced="On an H200, heads of 13 and 20 are right without the workaround, which stays "
+        "since not every size and mask was tried",
     )
     SOFTMAX_OF_ONE = Record(
         "bug",
@@ -173,8 +175,9 @@ class Quirk(enum.Enum):
     )
     TRANSPOSE_AFTER_ATTENTION = Record(
         "bug",
-        "Mixes up the samples of a varying batch where half-precision attention, two matmuls and a "
-        "transpose to channels first follow each other, as in SegFormer",
+        "Mixes up the samples of a varying batch where half-precision attention, two matmuls with "
+        "a residual and a norm between them, and a transpose to channels first follow each other, "
+        "as in SegFormer",
         "Puts a fusion barrier before such a transpose",
         reproducer="converters/test_attention.py::test_channels_first_after_attention",
     )

@@ -19,6 +19,8 @@ _ASSERTING = {
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
     *(aten._embedding_bag, aten._embedding_bag_forward_only),
 }
+#: Where their indices repeat, any of the values may be the one that stays.
+UNPOOLS = {aten.max_unpool2d, aten.max_unpool3d}
 
 
 class BadIndex(Exception):
@@ -54,7 +56,7 @@ class CheckedIndices(TorchDispatchMode):
                 raise BadIndex("lu_unpack does not check that its pivots fit its matrices")
             checks = [(args[1], 1, rows + 1)]
         elif packet is aten.segment_reduce:
-            raise BadIndex("segment_reduce may not check its offsets")
+            _check_segments(args[0], **(kwargs or {}))
         elif packet in _ASSERTING:
             _try_on_cpu(op, args, kwargs or {})
         elif packet in kinds.ATTENTIONS and args[1].shape[:-1] != args[2].shape[:-1]:
@@ -71,12 +73,30 @@ class CheckedIndices(TorchDispatchMode):
             repeats = overwrites and len(checks) == 1 and index.unique().numel() < index.numel()
             if repeats or bool(((index < low) | (index >= high)).any()):
                 raise BadIndex(f"an index of {op} is out of range or repeats")
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        return _with_greatest_values(result, *args[:3]) if packet in UNPOOLS else result
+
+
+def _with_greatest_values(unpooled: Any, x: Any, indices: Any, size: list[int]) -> torch.Tensor:
+    """Settles the race between repeated indices, so that two runs agree."""
+    planes, x, indices = (y.flatten(-len(size)) for y in (unpooled, x, indices))
+    settled = planes.scatter_reduce(-1, indices, x, "amax", include_self=False)
+    return unpooled.copy_(settled.view(unpooled.shape))
 
 
 def _has_integer_zero(x: Any) -> bool:
     is_integer = torch.is_tensor(x) and not (x.is_floating_point() or x.is_complex())
     return is_integer and not bool(x.all())
+
+
+def _check_segments(
+    data: torch.Tensor, lengths: Any = None, offsets: Any = None, axis: int = 0, **_: Any
+) -> None:
+    """segment_reduce checks no offsets, and lengths only if it is asked to."""
+    ends = lengths.cumsum(-1) if offsets is None else offsets
+    fits = ends.shape[:-1] == data.shape[:axis] and ((ends >= 0) & (ends <= data.shape[axis])).all()
+    if not fits or (ends.diff() < 0).any():
+        raise BadIndex("the segments do not fit the data")
 
 
 def _try_on_cpu(op: Any, args: Any, kwargs: Any) -> None:

@@ -11,6 +11,7 @@ from trtcompile.graph import facts, kinds
 from trtcompile.target.target import Precision
 from trtcompile.torch_internals import outside_tracing, pytree
 from trtcompile.trials.compare import FLOAT32_PRECISION
+from trtcompile.trials.indices import UNPOOLS
 from trtcompile.trials.interpreter import call
 
 #: These copy values, and so round nothing.
@@ -45,7 +46,7 @@ def is_float(value: Any) -> bool:
 
 def can_tip(node: fx.Node) -> bool:
     """Whether the op makes a discrete choice, which rounding or a tie can tip."""
-    if kinds.packet(node.target) in _UNORDERED:
+    if kinds.packet(node.target) in _UNORDERED | UNPOOLS:
         return True
     if not any(
         is_float(x) for source in facts.variable_inputs(node) for x in facts.tensors(source)
@@ -68,6 +69,8 @@ class Jitter:
         op, named = node.target, facts.arguments(node)
         if kinds.packet(op) in _UNORDERED and args[0].ndim and not named.get("stable"):
             return self._shuffled(node, args, kwargs, named["dim"])
+        if kinds.packet(op) in UNPOOLS:  # the least value stays, where the greatest did
+            return -call(node, (-args[0], *args[1:]), kwargs)
         result = call(node, args, kwargs)
         if op is kinds.aten.scaled_dot_product_attention.default and named["attn_mask"] is not None:
             result = self._scrambled_where_blind(
@@ -82,6 +85,10 @@ class Jitter:
             # An input that rounds the other way moves a whole row, whatever type that row has.
             return self.shaken(result.bfloat16(), op).to(result.dtype)
         if is_float(result):
+            if result.dtype == torch.float16 and kinds.is_core(node) and result.isinf().any():
+                # Some of eager's kernels overflow on their way to a result that float16 can hold.
+                operands = pytree.tree_map_only(is_float, _widened, (args, kwargs))
+                result = call(node, *operands).half()
             return self.shaken(result, op)
         return pytree.tree_map_only(is_float, lambda x: self.shaken(x, op), result)
 
@@ -111,6 +118,10 @@ class Jitter:
         order = torch.randperm(x.shape[dim], generator=self._generator, device=device).to(x.device)
         result = call(node, (x.index_select(dim, order), *args[1:]), kwargs)
         return order[result] if torch.is_tensor(result) else (result[0], order[result[1]])
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype == torch.float16 else x
 
 
 def _dtype_of(value: Any) -> torch.dtype | None:
