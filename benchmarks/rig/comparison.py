@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from rig.measures import allowed_error, error, median_us, noting_gpu_bytes, synchronize
@@ -87,6 +88,7 @@ def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: fl
 def _round_weights(model: nn.Module, options: Options) -> None:
     for weight in (x.weight for x in model.modules() if isinstance(x, nn.Linear)):
         weight.copy_(quantized(weight, options).dequantized(weight.dtype))
+    torch.cuda.empty_cache()  # or the model's scratch pins these large blocks, and is charged them
 
 
 def _time(run: Any, job: Job, labels: list[str]) -> None:
