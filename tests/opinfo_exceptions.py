@@ -88,7 +88,9 @@ DYNAMIC_FALLS_BACK = Table(
             __getitem__ diff dsplit hsplit squeeze squeeze.multiple squeeze_copy vsplit
             F.max_pool2d""",
         "its decomposition needs fixed sizes": "combinations unsafe_chunk F.pdist",
-        "torch rewrites it to an op without a converter": before("2.14", "_batch_norm_with_update"),
+        "on a GPU, torch rewrites it to an op without a converter": before(
+            "2.14", "_batch_norm_with_update" if torch.cuda.is_available() else ""
+        ),
     }
 )
 
