@@ -88,7 +88,8 @@ def _measure(workload: Workload, peer: str, labels: list[str], tuning_budget: fl
 def _round_weights(model: nn.Module, options: Options) -> None:
     for weight in (x.weight for x in model.modules() if isinstance(x, nn.Linear)):
         weight.copy_(quantized(weight, options).dequantized(weight.dtype))
-    torch.cuda.empty_cache()  # or the model's scratch pins these large blocks, and is charged them
+    # Scratch that is allocated inside a large cached block would add all of it to `gpu_bytes`.
+    torch.cuda.empty_cache()
 
 
 def _time(run: Any, job: Job, labels: list[str]) -> None:

@@ -45,7 +45,8 @@ def _unwrapped(module: Any) -> nn.Module:
                 setattr(module, name, _unwrapped(child))
         return module
     is_off, is_merged = module.disable_adapters, getattr(module, "merged", False)
-    if is_off and hasattr(module, "modules_to_save"):  # PEFT before 0.22 would unload the other
+    if is_off and hasattr(module, "modules_to_save"):
+        # Unloading this in PEFT before 0.22 gives the trained copy, even with the adapter off.
         return module.original_module
     if is_off and is_merged:
         module.unmerge()

@@ -19,7 +19,7 @@ _ASSERTING = {
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
     *(aten._embedding_bag, aten._embedding_bag_forward_only),
 }
-#: Where their indices repeat, any of the values may be the one that stays.
+#: These scatter. On a GPU, writes to a repeated index race, and any of them may win.
 UNPOOLS = {aten.max_unpool2d, aten.max_unpool3d}
 
 

@@ -69,7 +69,9 @@ class Jitter:
         op, named = node.target, facts.arguments(node)
         if kinds.packet(op) in _UNORDERED and args[0].ndim and not named.get("stable"):
             return self._shuffled(node, args, kwargs, named["dim"])
-        if kinds.packet(op) in UNPOOLS:  # the least value stays, where the greatest did
+        if kinds.packet(op) in UNPOOLS:
+            # At a repeated index `CheckedIndices` keeps the greatest value, so this keeps the
+            # least. The element then differs between the runs, and is not compared.
             return -call(node, (-args[0], *args[1:]), kwargs)
         result = call(node, args, kwargs)
         if op is kinds.aten.scaled_dot_product_attention.default and named["attn_mask"] is not None:
