@@ -109,7 +109,6 @@ NO_RANGES = Table(
 NEVER_SIZE_ONE = Table(
     {
         "at width 1, eager on the CPU repeats the first row": "_upsample_bilinear2d_aa",
-        "it is refused, as no pivots fit the one narrow matrix that is tried": "lu_unpack",
         "with one value to a channel, eager magnifies its own rounding": """
             _batch_norm_with_update native_batch_norm""",
     }

@@ -334,6 +334,16 @@ def test_made_up_pivots_never_reach_a_kernel_that_trusts_them(pivots):
         torch.lu_unpack(torch.eye(3), torch.tensor(pivots, dtype=torch.int32))
 
 
+def test_a_size_of_1_is_served_where_the_model_needs_another_size_to_follow_it():
+    def unpacked(factors, pivots):
+        return [x.clone() + 1 for x in torch.lu_unpack(factors, pivots)]  # a guard on strides
+
+    size = (1, 3, 3)
+    inputs = [ranged((size, 7, size)), ranged((size, size), dtype=torch.int32)]
+    calls = [tuple(torch.linalg.lu_factor(torch.randn(n, 7, n))) for n in (3, 1)]
+    check(unpacked, *calls, inputs=inputs, engines=None, fallbacks=None)
+
+
 @pytest.mark.parametrize("offsets", [[-1, 2], [2, 1], [0, 4], [[0, 1]]], ids=str)
 def test_made_up_offsets_never_reach_a_kernel_that_trusts_them(offsets):
     with CheckedIndices():

@@ -110,7 +110,18 @@ class Assumptions:
             yield Limit(relation, text, place or places[0], is_branch=bool(place))
         # Guards from torch's own shape inference rarely change the graph.
         elif limit := self._refute(relation, wanted, places, only_0_or_1):
-            yield limit
+            # The model may have failed only because other sizes did not go to 0 or 1 with this one.
+            if not limit.is_branch and (more := self._small_failures(relation)):
+                limit = self._refute(relation, wanted, [*places, *more], only_0_or_1=True)
+            if limit:
+                yield limit
+
+    def _small_failures(self, relation: sympy.Basic) -> list[Place]:
+        """More places at which the relation fails, if it does so only where one size is 0 or 1."""
+        for symbol, size in itertools.product(sorted(relation.free_symbols, key=str), (0, 1)):
+            if self.symbols.assuming(sympy.Ne(symbol, size)).decide(relation):
+                return [p for p in self._alone(symbol, size) if not holds(relation, p.point)]
+        return []
 
     def _failures(self, relation: sympy.Basic, others: Sequence[sympy.Basic]) -> list[Place]:
         """A few places at which the relation fails, and as few of the `others` as possible."""
