@@ -1,15 +1,12 @@
 """Shows that memory stays flat over many calls and shapes."""
 
 import argparse
-import csv
 import functools
-import gc
-import os
 import random
-import subprocess
 
 import psutil
 import torch
+from rig.measures import used_bytes
 from rig.processes import Task, note
 from rig.records import Rows
 from rig.tables import grid
@@ -19,16 +16,6 @@ import trtcompile
 from trtcompile.runtime.executors.plan import MAX_SHAPE_CHANGES
 
 WIDTH, CALLS, SHAPES = 64, 100_000, 500
-
-
-def held_bytes() -> tuple[int, int]:
-    """By this process, on the host and on the GPU. The driver counts in steps of 1 MiB."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    line = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    listed = dict(csv.reader(subprocess.check_output(line, text=True).splitlines()))
-    assert str(os.getpid()) in listed, "nvidia-smi lists no such process, as in some containers"
-    return psutil.Process().memory_info().rss, int(listed[str(os.getpid())]) * 2**20
 
 
 def measure(runtime: str) -> None:
@@ -63,11 +50,10 @@ def measure(runtime: str) -> None:
     # Each profile's context is renewed a few times, so that memory has reached its steady peak.
     for _ in range(max(2, 6 * MAX_SHAPE_CHANGES // SHAPES)):
         sweep(3)
-    before, done = held_bytes(), 0
+    gpu, host, done = used_bytes(), psutil.Process().memory_info().rss, 0
     while done < CALLS:
         done += sweep(20)
-    host, gpu = (now - then for now, then in zip(held_bytes(), before, strict=True))
-    note(host_bytes=host, gpu_bytes=gpu)
+    note(gpu_bytes=used_bytes() - gpu, host_bytes=psutil.Process().memory_info().rss - host)
 
 
 def tasks(options: argparse.Namespace) -> dict[str, Task]:

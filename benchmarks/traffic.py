@@ -105,10 +105,9 @@ def beside_a_huge_profile() -> None:
     declared = trtcompile.Input(profiles=[{"shape": (1, 128, 768)}, huge], dtype=torch.half)
     fast = trtcompile.compile(layer.to(DEVICE).half().eval(), [declared], verify=False)
     x = torch.randn(1, 128, 768, dtype=torch.half, device=DEVICE)
-    with alone():
-        before = used_bytes()
-        result = [fast(x) for _ in range(3)][-1]
-        note(added_bytes=used_bytes() - before)
+    before = used_bytes()
+    result = [fast(x) for _ in range(3)][-1]
+    note(added_bytes=used_bytes() - before)
     assert error(result, layer(x)) <= MAX_ERROR[x.dtype]
 
 

@@ -1,8 +1,11 @@
 """How a task measures time, error and GPU memory."""
 
 import contextlib
+import csv
 import gc
+import os
 import statistics
+import subprocess
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -73,12 +76,14 @@ def allowed_error(model: torch.nn.Module, calls: list[Call], workload: Workload)
 
 
 def used_bytes() -> int:
-    """By all processes on the GPU, so only a difference within `alone` means anything."""
+    """On the GPU, by this process alone: an idle worker may end at any time, and free its own."""
     gc.collect()
     synchronize()
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
+    line = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = dict(csv.reader(subprocess.check_output(line, text=True).splitlines()))
+    assert str(os.getpid()) in listed, "nvidia-smi lists no such process, as in some containers"
+    return int(listed[str(os.getpid())]) * 2**20
 
 
 @contextlib.contextmanager
@@ -86,9 +91,8 @@ def noting_gpu_bytes(fast: Any, besides: int = 0) -> Iterator[None]:
     """The block frees a compiled module. What that gives back, less scratch, is `gpu_bytes`."""
     scratch, alive = fast.serving_stats()["bytes"]["scratch"], weakref.ref(fast)
     del fast
-    with alone():
-        before = used_bytes()
-        yield
-        freed = before - used_bytes()
+    before = used_bytes()
+    yield
+    freed = before - used_bytes()
     assert alive() is None, "the module was not freed"
     note(gpu_bytes=freed - scratch - besides, scratch_bytes=scratch)
