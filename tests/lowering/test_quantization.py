@@ -1,6 +1,8 @@
 """`weight_dtype` and `activation_dtype` give the values that they promise, in small plans."""
 
 import copy
+import importlib
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import trtcompile
 from trtcompile import TrtCompileError
 from trtcompile.artifact.choices import Choices
 from trtcompile.artifact.low_bit import pack_int4, unpack_int4
+from trtcompile.lowering.quantization import rounding
 
 FP8 = torch.float8_e4m3fn
 BYTES = {torch.int8: 1, torch.int4: 0.5 + 2 / 128, FP8: 1}
@@ -235,6 +238,32 @@ def test_prompts_calibrate_a_generator():
 def test_bad_options(options, message):
     with pytest.raises(TrtCompileError, match=message):
         compile_model(nn.Sequential(nn.Linear(16, 16)), [ranged((2, 16))], **options)
+
+
+def test_quantized_weights_are_freed_before_buffers_are_allocated(monkeypatch):
+    """Or else each small buffer lands beside one, and keeps torch from freeing its large block."""
+
+    class Summing(nn.Linear):
+        def forward(self, x):
+            return self.total.add_(super().forward(x)) * 2
+
+    def watched(*args, quantized=rounding.quantized):
+        matrix = quantized(*args)
+        made.append(weakref.ref(matrix.weight.untyped_storage()))
+        return matrix
+
+    model, made, held = Summing(64, 64), [], []
+    model.register_buffer("total", torch.zeros(2, 64))
+    monkeypatch.setattr(rounding, "quantized", watched)
+    monkeypatch.setattr(
+        importlib.import_module("trtcompile.frontend.compile"),
+        "release_device_memory",
+        lambda _: held.extend(reference() is not None for reference in made),
+    )
+    # The reference runtime alone keeps the network, and so its weights.
+    monkeypatch.setattr("trtcompile.compiler.engines._evaluator", lambda *_: None)
+    compile_model(model, [ranged((2, 64))], weight_dtype=torch.int8)
+    assert held == [False]
 
 
 def test_the_op_of_released_files_still_runs():

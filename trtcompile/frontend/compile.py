@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -119,6 +120,24 @@ def compile_declared(
     calibration_calls: Any = None,
 ) -> CompiledModule:
     """With `strict`, every branch on a size is compiled. Without, calls that take another raise."""
+    artifact = _artifact(model, declaration, placement, choices, strict, calibration_calls)
+    # Torch would place the module's buffers in large cached blocks, which it then cannot free.
+    if artifact.state:
+        gc.collect()  # the graphs, whose joined and quantized weights hold parts of those blocks
+        release_device_memory(placement.device)
+    compiled = CompiledModule(artifact, placement)
+    log.info("%s", compiled.report)
+    return compiled
+
+
+def _artifact(
+    model: nn.Module | ExportedProgram,
+    declaration: Declaration,
+    placement: Placement,
+    choices: Choices,
+    strict: bool,
+    calibration_calls: Any,
+) -> Artifact:
     table, device, options = declaration.table(), placement.device, placement.options
     whole = declaration.region(table)
     target = checked_target(placement)
@@ -157,12 +176,7 @@ def compile_declared(
         parts.append(Part(_build(job, choices, eager), region.profiles, reason))
     served = whole if len(branches) > 1 else branches[0].region
     artifact = joined(dataclasses.replace(table, conditions=served.table.conditions), parts)
-    # Torch would place the module's buffers in large cached blocks, which it then cannot free.
-    if artifact.state:
-        release_device_memory(device)
-    compiled = CompiledModule(dataclasses.replace(artifact, weights=weights), placement)
-    log.info("%s", compiled.report)
-    return compiled
+    return dataclasses.replace(artifact, weights=weights)
 
 
 def checked_target(placement: Placement) -> Target:
