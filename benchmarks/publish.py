@@ -21,8 +21,11 @@ def rewritten(text: str, results: Path = records.RESULTS) -> str:
     def region(match: re.Match[str]) -> str:
         opening, name, part, closing = match.groups()
         rows = records.Rows(records.read(results / f"{name}.json"))
-        table = getattr(importlib.import_module(name), part or "table")(rows)
-        return f"{opening}{table}\n\n{tables.provenance(rows)}\n{closing}" if table else match[0]
+        render = getattr(importlib.import_module(name), part or "table")
+        if not (table := render(rows)):
+            return match[0]
+        shown = [run for run in rows.runs if render(rows.without(run)) != table]
+        return f"{opening}{table}\n\n{tables.provenance(shown)}\n{closing}"
 
     return REGION.sub(region, text)
 

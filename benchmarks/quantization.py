@@ -30,4 +30,6 @@ def table(rows: Rows) -> str:
         found.append(Figure(f"{mode}: error against eager on its weights", row["error"], limit))
         size = row["plan_bytes"] / row["weight_bytes"]
         found.append(Figure(f"{mode}: plan / bfloat16 weights", size))
+        held = row["gpu_bytes"] / row["plan_bytes"]
+        found.append(Figure(f"{mode}: GPU memory besides cache and scratch / plan", held, 1.15))
     return "\n\n".join(filter(None, [comparison.times(rows, WORKLOADS), figures(*found)]))

@@ -30,9 +30,9 @@ def measure() -> None:
     folder = Path(tempfile.mkdtemp())
     settings: dict[str, object]
     settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 400}
-    # The fuzzer stops a little before the run does, so that it can write its counts.
+    # The fuzzer stops in time to write its counts. Its clock starts only after its imports.
     path = folder / "fuzz.json"
-    settings |= {"seconds": seconds_left() - 5, "cache": folder / "cache", "json": path}
+    settings |= {"seconds": seconds_left() - 45, "cache": folder / "cache", "json": path}
     line = [sys.executable, "-m", "tests.fuzz", *(f"--{k}={x}" for k, x in settings.items())]
     subprocess.run([*line, "--both"], cwd=Path(__file__).parents[1])
     for mode, found in json.loads(path.read_text()).items():

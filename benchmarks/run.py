@@ -132,7 +132,7 @@ def main() -> None:
     for name, path in paths.items():
         found = records.Rows(records.read(path))
         table = importlib.import_module(name).table(found)
-        print(f"\n## {name}", table, tables.provenance(found), sep="\n\n")
+        print(f"\n## {name}", table, tables.provenance(found.runs), sep="\n\n")
     if missing := [key for key in tasks if key not in rows or "failure" in rows[key]]:
         sys.exit(f"\nFailed, or had no time: {', '.join(missing)}")
 

@@ -41,6 +41,14 @@ def test_a_region_is_replaced_once_it_has_been_measured(load, tmp_path):
     assert "| 1.10 | at most 1.03: **missed** |" in new and "commit c0ffee on an H" in new
 
 
+def test_a_region_names_only_the_runs_that_it_shows(load, tmp_path):
+    add = functools.partial(load("rig.records").add, tmp_path / "latency.json")
+    add(run_on("H100", {"mlp/eager": {"us 8x64": 70}}))
+    add(run_on("H200", {"bert-pair/bare": {"us 128": 400}}))
+    page = load("publish").rewritten("<!-- results: latency.pair -->\n<!-- /results -->", tmp_path)
+    assert "on an H200" in page and "H100" not in page
+
+
 def test_every_benchmark_has_tasks_and_shows_nothing_unmeasured(load):
     run, nothing = load("run"), load("rig.records").Rows([])
     for name in run.NAMES:

@@ -39,6 +39,11 @@ class Rows(dict[str, Row]):
     def __missing__(self, key: str) -> Row:
         return Row({"rows": {}}, key)
 
+    def without(self, run: Run) -> "Rows":
+        rest = Rows([])
+        rest.update((key, row) for key, row in self.items() if row.run is not run)
+        return rest
+
 
 def read(path: Path) -> list[Run]:
     return json.loads(path.read_text()) if path.exists() else []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rig.records import Rows
+from rig.records import Run
 
 
 class Figure(NamedTuple):
@@ -49,9 +49,9 @@ def worst(values: Iterable[float]) -> float:
     return max((x for x in values if not math.isnan(x)), default=math.nan)
 
 
-def provenance(rows: Rows) -> str:
+def provenance(runs: Iterable[Run]) -> str:
     lines = []
-    for setup in (run["setup"] for run in rows.runs):
+    for setup in (run["setup"] for run in runs):
         versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
         cut = f" Transformers were cut to {setup['layers']} layers." if setup.get("layers") else ""
         card = f"on an {setup['card']}" if setup["card"] else "without a GPU"
