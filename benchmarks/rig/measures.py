@@ -76,7 +76,7 @@ def allowed_error(model: torch.nn.Module, calls: list[Call], workload: Workload)
 
 
 def used_bytes() -> int:
-    """On the GPU, by this process alone: an idle worker may end at any time, and free its own."""
+    """This process's GPU memory. The card's total also drops whenever an idle worker exits."""
     gc.collect()
     synchronize()
     torch.cuda.empty_cache()

@@ -336,7 +336,8 @@ def test_made_up_pivots_never_reach_a_kernel_that_trusts_them(pivots):
 
 def test_a_size_of_1_is_served_where_the_model_needs_another_size_to_follow_it():
     def unpacked(factors, pivots):
-        return [x.clone() + 1 for x in torch.lu_unpack(factors, pivots)]  # a guard on strides
+        # Cloning makes the trace record a guard on strides, which fails at a width of 1.
+        return [x.clone() + 1 for x in torch.lu_unpack(factors, pivots)]
 
     size = (1, 3, 3)
     inputs = [ranged((size, 7, size)), ranged((size, size), dtype=torch.int32)]

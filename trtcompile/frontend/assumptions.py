@@ -110,7 +110,8 @@ class Assumptions:
             yield Limit(relation, text, place or places[0], is_branch=bool(place))
         # Guards from torch's own shape inference rarely change the graph.
         elif limit := self._refute(relation, wanted, places, only_0_or_1):
-            # The model may have failed only because other sizes did not go to 0 or 1 with this one.
+            # A model may run at a size of 0 or 1 only if another axis has it too, as a matrix and
+            # its pivots must. Try them together before refusing that size.
             if not limit.is_branch and (more := self._small_failures(relation)):
                 limit = self._refute(relation, wanted, [*places, *more], only_0_or_1=True)
             if limit:

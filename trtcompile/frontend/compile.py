@@ -121,9 +121,11 @@ def compile_declared(
 ) -> CompiledModule:
     """With `strict`, every branch on a size is compiled. Without, calls that take another raise."""
     artifact = _artifact(model, declaration, placement, choices, strict, calibration_calls)
-    # Torch would place the module's buffers in large cached blocks, which it then cannot free.
+    # Torch's allocator would put each of the module's buffers in a large block left from compiling,
+    # which it then could not return to the driver. So return those blocks first. The FX graphs
+    # keep joined and quantized weights in them, and being cyclic, die only in a collection.
     if artifact.state:
-        gc.collect()  # the graphs, whose joined and quantized weights hold parts of those blocks
+        gc.collect()
         release_device_memory(placement.device)
     compiled = CompiledModule(artifact, placement)
     log.info("%s", compiled.report)
