@@ -1,6 +1,7 @@
 """Counts what becomes of the fuzzer's random models, with checking and without."""
 
 import argparse
+import functools
 import json
 import subprocess
 import sys
@@ -25,26 +26,22 @@ COLUMNS = {
 }
 
 
-def measure() -> None:
-    """The second mode takes the first one's plans and kernels from the cache, but no repairs."""
-    folder = Path(tempfile.mkdtemp())
-    settings: dict[str, object]
-    settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 400}
+def measure(mode: str) -> None:
+    path = Path(tempfile.mkdtemp(), "fuzz.json")
+    settings = {"first": FIRST_SEED, "models": MODELS, "jobs": CORES, "patience": 400, "json": path}
     # The fuzzer stops in time to write its counts. Its clock starts only after its imports.
-    path = folder / "fuzz.json"
-    settings |= {"seconds": seconds_left() - 45, "cache": folder / "cache", "json": path}
+    settings["seconds"] = seconds_left() - 45
     line = [sys.executable, "-m", "tests.fuzz", *(f"--{k}={x}" for k, x in settings.items())]
-    subprocess.run([*line, "--both"], cwd=Path(__file__).parents[1])
-    for mode, found in json.loads(path.read_text()).items():
-        amiss = {x["seed"]: x["verdict"] for x in found["outcomes"] if x["verdict"] != "right"}
-        note(**{mode: found["counts"] | {"amiss": amiss}}, first_seed=FIRST_SEED)
+    subprocess.run(line + ["--no-verify"] * (mode == "unchecked"), cwd=Path(__file__).parents[1])
+    found = json.loads(path.read_text())[mode]
+    amiss = {x["seed"]: x["verdict"] for x in found["outcomes"] if x["verdict"] != "right"}
+    note(**found["counts"], amiss=amiss, first_seed=FIRST_SEED)
 
 
 def tasks(options: argparse.Namespace) -> dict[str, Task]:
-    return {"both": Task(measure, CORES)}
+    return {mode: Task(functools.partial(measure, mode), CORES) for mode in MODES}
 
 
 def table(rows: Rows) -> str:
-    found = ((label, rows["both"].get(mode)) for mode, label in MODES.items())
-    body = ([label, *(counts[name] for name in COLUMNS)] for label, counts in found if counts)
+    body = ([label, *(rows[mode][name] for name in COLUMNS)] for mode, label in MODES.items())
     return grid(["", *COLUMNS.values()], body)
