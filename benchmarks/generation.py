@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from rig.measures import allowed_error, error, median_us, noting_gpu_bytes, timed
 from rig.peers import Job, inductor_best
-from rig.processes import CORES, Task, alone, note
+from rig.processes import Task, alone, note
 from rig.records import Rows
 from rig.tables import Figure, figures
 from rig.workloads import DEVICE, LLAMA_GIGABYTES, decoder, llama, tokens
@@ -107,10 +107,9 @@ def tasks(options: argparse.Namespace) -> dict[str, Task]:
         found[name] = Task(work, cores=2, gigabytes=12 + 2.6 * LLAMA_GIGABYTES[size])
     for rows in BATCHES:
         found[f"transformers/{rows}"] = Task(functools.partial(theirs, rows), gigabytes=6)
-    # Inductor tunes its kernels by timing them, and chooses slower ones on a busy GPU.
     for size in ("8b", "1b"):
         work = functools.partial(inductor, size)
-        found[f"inductor/{size}"] = Task(work, CORES, gigabytes=3 + 1.3 * LLAMA_GIGABYTES[size])
+        found[f"inductor/{size}"] = Task(work, gigabytes=3 + 1.3 * LLAMA_GIGABYTES[size])
     return found
 
 
