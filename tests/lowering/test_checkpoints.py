@@ -6,7 +6,15 @@ import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
-from harness import DEVICE, assert_close, assert_matches, check, compile_model, ranged
+from harness import (
+    DEVICE,
+    assert_close,
+    assert_matches,
+    beyond_torch_2_11,
+    check,
+    compile_model,
+    ranged,
+)
 from torch import nn
 
 import trtcompile
@@ -119,7 +127,10 @@ def test_torch_compile_tells_torchao_weights_apart(ao, stored):
     assert stored() == ({torch.int8}, False)
 
 
-@pytest.mark.parametrize("granularity", ["PerRow", "PerTensor"])
+ROW_SCALES = [beyond_torch_2_11("the CPU takes one scale for a tensor")] * (DEVICE.type == "cpu")
+
+
+@pytest.mark.parametrize("granularity", [pytest.param("PerRow", marks=ROW_SCALES), "PerTensor"])
 def test_torchao_fp8_activations(ao, stored, granularity):
     """As `Float8DynamicActivationFloat8WeightConfig` makes them, which asks for a GPU."""
     from torchao.float8.inference import Float8MMConfig
