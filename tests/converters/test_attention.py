@@ -155,6 +155,28 @@ def test_the_unfilled_blocks_of_a_cache_are_skipped(heads):
     assert b"__myl_Cums" in fast.engines[0].plan  # the kernel that lists the visible blocks
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "profiles",
+    [[(3, (2, 12, 32))], [(1, (2, 12, 32)), ((1, 2, 4), (2, 24, 256))]],
+    ids=["alone", "beside a long profile"],
+)
+def test_layers_share_a_short_padding_mask(dtype, profiles):
+    def attend(x, mask):
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x.flip(-1), x * 2, mask[:, None, None])
+        return x
+
+    def call(batch, length):
+        mask = torch.arange(length) < torch.randint(1, length, (batch, 1))
+        return torch.randn(batch, 2, length, 32).to(dtype) / 2, mask
+
+    calls = [call(profiles[0][0], length) for length in (2, 12, 17, 32)]
+    calls += [call(3, 200)] * (len(profiles) - 1)
+    tokens = ranged(*((batch, 2, length, 32) for batch, length in profiles), dtype=dtype)
+    check(attend, *calls, inputs=[tokens, ranged(*profiles, dtype=torch.bool)])
+
+
 @pytest.mark.parametrize("queries", [[1], [(1, 1, 30)], [1, (1, 30, 30)], [1, (2, 8, 30)]], ids=str)
 def test_a_batch_of_single_causal_queries(queries):
     def attend(q, k, v):

@@ -16,6 +16,8 @@ from trtcompile.target.quirks import Quirk
 
 #: For a single query, the matmul with the values is split along the keys into this many parts.
 _SPLIT_K_PARTS = 8
+#: The most keys that a profile can have and still meet `Quirk.SHORT_PADDING_MASK`.
+_SHORT_KEYS = 32
 
 
 @converter(aten.scaled_dot_product_attention)
@@ -110,7 +112,9 @@ def _causal(net: Network, queries: Dim, keys: Dim) -> Tensor:
 
 def _additive(visible: Tensor, dtype: torch.dtype, is_causal: bool) -> Tensor:
     """In the pattern for which the builder lists the blocks that are hidden, and skips them."""
-    if not is_causal and visible.shape[-2] != 1:
+    is_short = any(keys.min < keys.max <= _SHORT_KEYS for keys in ranges(visible.shape[-1]))
+    fails_bare = is_short and visible.net.target.has(Quirk.SHORT_PADDING_MASK)
+    if not is_causal and (visible.shape[-2] != 1 or fails_bare):
         visible = visible.to(torch.int32) > 0  # the pattern must not end in an "or", as `<=` does
     return where(visible, visible.net.tensor(0, dtype), -math.inf)
 

@@ -160,6 +160,13 @@ class Quirk(enum.Enum):
         "Puts a fusion barrier before the mask",
         reproducer="converters/test_attention.py::test_a_batch_of_single_causal_queries",
     )
+    SHORT_PADDING_MASK = Record(
+        "bug",
+        "Fails to build half-precision attention layers that share a mask of one row, if a profile "
+        "fixes the batch and its keys vary up to 32",
+        "Compares that mask with 0 first",
+        reproducer="converters/test_attention.py::test_layers_share_a_short_padding_mask",
+    )
     THIN_BATCHED_MATMUL = Record(
         "bug",
         "Reads past a number that it fuses into a batched matmul whose varying rows are one",
