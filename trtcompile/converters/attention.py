@@ -16,7 +16,7 @@ from trtcompile.target.quirks import Quirk
 
 #: For a single query, the matmul with the values is split along the keys into this many parts.
 _SPLIT_K_PARTS = 8
-#: The most keys that a profile can have and still meet `Quirk.SHORT_PADDING_MASK`.
+#: The builder can fail on a padding mask whose length varies and is at most this in a profile.
 _SHORT_KEYS = 32
 
 
@@ -111,11 +111,16 @@ def _causal(net: Network, queries: Dim, keys: Dim) -> Tensor:
 
 
 def _additive(visible: Tensor, dtype: torch.dtype, is_causal: bool) -> Tensor:
-    """In the pattern for which the builder lists the blocks that are hidden, and skips them."""
+    """A boolean mask as 0 and minus infinity, so that the builder skips the hidden blocks.
+
+    The builder does not recognize a mask that ends in an "or", as `<=` does, so the mask is first
+    compared with 0. A padding mask, which has one row, needs that only if it is short: layers that
+    share it would then fail to build, with "Graph contains more than one op named".
+    """
     is_short = any(keys.min < keys.max <= _SHORT_KEYS for keys in ranges(visible.shape[-1]))
-    fails_bare = is_short and visible.net.target.has(Quirk.SHORT_PADDING_MASK)
-    if not is_causal and (visible.shape[-2] != 1 or fails_bare):
-        visible = visible.to(torch.int32) > 0  # the pattern must not end in an "or", as `<=` does
+    breaks_build = is_short and visible.net.target.has(Quirk.SHORT_PADDING_MASK)
+    if not is_causal and (visible.shape[-2] != 1 or breaks_build):
+        visible = visible.to(torch.int32) > 0
     return where(visible, visible.net.tensor(0, dtype), -math.inf)
 
 
